@@ -5,19 +5,11 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import flex_attention
 
-from detalign.batch import PackedRow
 from detalign.models import flex
 from detalign.models.attention import Rule, attend
 from tests.support.models import tiny_model
 from tests.support.plain import random_pairs, token_logps
-from tests.support.scoring import examples_of, scorer_for
-
-
-def long_row(seed):
-    rng = np.random.default_rng(seed)
-    prompts = [rng.integers(99, size=rng.integers(1, 400)) for _ in range(3)]
-    lines = [np.r_[prompt, rng.integers(99, size=rng.integers(1, 300))] for prompt in prompts for _ in range(3)]
-    return PackedRow([line.astype(np.int32) for line in lines], flex.BLOCK)
+from tests.support.scoring import examples_of, long_row, scorer_for
 
 
 @pytest.mark.parametrize("window", [None, 50, 300])

@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 
+from detalign.batch import PackedRow
+from detalign.models import flex
 from detalign.models.forward import accept_batches
 from detalign.models.placement import Placement
 from detalign.models.probe import choose_layout
@@ -17,6 +19,13 @@ def examples_of(rows):
         )
         for row in rows
     ]
+
+
+def long_row(seed):
+    rng = np.random.default_rng(seed)
+    prompts = [rng.integers(99, size=rng.integers(1, 400)) for _ in range(3)]
+    lines = [np.r_[prompt, rng.integers(99, size=rng.integers(1, 300))] for prompt in prompts for _ in range(3)]
+    return PackedRow([line.astype(np.int32) for line in lines], flex.BLOCK)
 
 
 def scorer_for(model, packing="auto", max_length=64, dtype=torch.float32):

@@ -1,5 +1,7 @@
 """Attention over a packed row, as a function that transformers' models can be switched to."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,11 +11,14 @@ from torch.nn.functional import dropout as drop
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from detalign.batch import PackedRow, Span
+from detalign.batch import PackedRow
 from detalign.models.flex import flex_attend
 from detalign.models.sequence_parallel import SequenceGroup
 
 PACKED = "detalign_packed"
+
+# The least size of a block of queries on the CPU. Below that many lines PyTorch's kernel takes smaller, slower tiles.
+_BLOCK_TOKENS, _BLOCK_LINES = 64, 192
 
 # What models pass down to every layer, and has no bearing on attention.
 _HARMLESS = {"position_ids", "use_cache", "output_router_logits", "output_attentions", "output_hidden_states"}
@@ -56,26 +61,37 @@ def attend(query: Tensor, key: Tensor, value: Tensor, row: PackedRow, rule: Rule
         keys = torch.from_numpy(row.keys)
         key, value = (states.transpose(1, 2).index_select(1, keys).transpose(1, 2) for states in (key, value))
     seen = [span.shared + span.new for span in row.spans]
-    parts = query.split([span.new for span in row.spans], 2), key.split(seen, 2), value.split(seen, 2)
-    spans = zip(*parts, row.spans, strict=True)
-    return torch.cat([_attend_span(q, k, v, span, row, rule).transpose(1, 2) for q, k, v, span in spans], 1)
+    # Heads that share their keys become neighbouring lines of one query, which makes the products larger.
+    group = query.shape[1] // key.shape[1]
+    lines = query.unflatten(1, (-1, group)).transpose(2, 3).flatten(2, 3)
+    mask = _mask(row, rule.window, group, query.dtype)
+    spans = lines.split([span.new * group for span in row.spans], 2), key.split(seen, 2), value.split(seen, 2)
+    blocks = [block for q, k, v in zip(*spans, strict=True) for block in _attend_span(q, k, v, mask, group, rule)]
+    return torch.cat([block.unflatten(2, (-1, group)).transpose(1, 2) for block in blocks], 1).flatten(2, 3)
 
 
-def _attend_span(query: Tensor, key: Tensor, value: Tensor, span: Span, row: PackedRow, rule: Rule) -> Tensor:
-    window = rule.window if rule.window and rule.window < span.shared + span.new else None
-    options: dict[str, Any] = {"scale": rule.scale, "dropout_p": rule.dropout, "enable_gqa": True}
-    if not (span.shared or window or rule.softcap):
-        return scaled_dot_product_attention(query, key, value, is_causal=True, **options)
-    if (span, window) not in row.memo:
-        distance = torch.arange(span.shared, span.shared + span.new)[:, None] - torch.arange(span.shared + span.new)
-        hidden = (distance < 0) | (distance >= window) if window else distance < 0
-        row.memo[span, window] = torch.zeros(hidden.shape, dtype=query.dtype).masked_fill(hidden, -torch.inf)
-    mask = row.memo[span, window]
-    if not rule.softcap:
-        return scaled_dot_product_attention(query, key, value, mask, **options)
-    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
-    scores = (query @ key.mT * (rule.scale / rule.softcap)).tanh() * rule.softcap + mask
-    return drop(scores.softmax(-1, torch.float32).to(value.dtype), rule.dropout) @ value
+def _mask(row: PackedRow, window: int | None, group: int, dtype: torch.dtype) -> Tensor:
+    """For a block of queries at the end of the longest path. Any other block's mask is its lower right corner."""
+    if (window, group, dtype) not in row.memo:
+        keys, queries = int(row.positions.max()) + 1, max(_BLOCK_TOKENS, math.ceil(_BLOCK_LINES / group))
+        distance = torch.arange(keys - queries, keys).repeat_interleave(group)[:, None] - torch.arange(keys)
+        hidden = (distance < 0) | (distance >= (window or keys))
+        row.memo[window, group, dtype] = torch.zeros(hidden.shape, dtype=dtype).masked_fill(hidden, -torch.inf)
+    return row.memo[window, group, dtype]
+
+
+def _attend_span(lines: Tensor, key: Tensor, value: Tensor, mask: Tensor, group: int, rule: Rule) -> Iterator[Tensor]:
+    """Block by block, each with the keys that it can see, since the CPU's kernel computes what a mask hides."""
+    end = key.shape[2] - lines.shape[2] // group
+    for block in lines.split(len(mask), 2):
+        start = max(0, end + 1 - rule.window) if rule.window else 0
+        end += block.shape[2] // group
+        keys, values, corner = key[:, :, start:end], value[:, :, start:end], mask[-block.shape[2] :, start - end :]
+        if rule.softcap:
+            scores = (block @ keys.mT * (rule.scale / rule.softcap)).tanh() * rule.softcap + corner
+            yield drop(scores.softmax(-1, torch.float32).to(value.dtype), rule.dropout) @ values
+        else:
+            yield scaled_dot_product_attention(block, keys, values, corner, rule.dropout, scale=rule.scale)
 
 
 @torch.compiler.disable
