@@ -87,6 +87,12 @@ def test_the_report_counts_what_is_there(tmp_path):
     assert json.loads(json.dumps(report.as_json()))["format"] == 1
 
 
+def test_the_report_takes_a_batch_size_that_only_deepspeed_is_given(tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [{"prompt": "7", "chosen": "123", "rejected": "4"}])
+    report = prepared(data, training_args={"deepspeed": {"train_micro_batch_size_per_gpu": 3}}).report
+    assert report.tokens["batch_size"] == 3
+
+
 def test_the_cache_hits_whatever_the_path_learning_rate_beta_or_seed(tmp_path, monkeypatch):
     first = prepared(write_rows(tmp_path / "a.jsonl", pairs(5)))
     monkeypatch.setattr(store, "_build", None)

@@ -23,8 +23,8 @@ def check_trial(hp: Hyperparameters, slots: int) -> None:
     dtensors = split.uses_dtensors
     refusals = [
         (
-            slots % (split.tp * split.sp),
-            f"`parallelism_config` needs ranks in groups of {split.tp * split.sp}, and there are {slots}. "
+            slots % split.ranks_per_row,
+            f"`parallelism_config` needs ranks in groups of {split.ranks_per_row}, and there are {slots}. "
             "Set `resources.slots_per_trial` to a multiple of that.",
         ),
         (
@@ -103,4 +103,4 @@ def check_trial(hp: Hyperparameters, slots: int) -> None:
     for refused, message in refusals:
         if refused:
             raise InputError(message)
-    merged_training_args(hp, slots // (split.tp * split.sp))
+    merged_training_args(hp, slots // split.ranks_per_row)

@@ -6,7 +6,7 @@ from detalign.config.hyperparameters import Hyperparameters
 from detalign.config.parallelism import deepspeed_settings
 from detalign.errors import InputError
 
-DEFAULT_BATCH_SIZE = 4
+_DEFAULT_BATCH_SIZE = 4
 
 _BATCH_KEYS = {
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
@@ -31,6 +31,11 @@ def _stated(settings: Any, path: str) -> Any:
     return None if settings == "auto" else settings
 
 
+def device_batch_size(hp: Hyperparameters) -> int:
+    in_file = _stated(deepspeed_settings(hp), "train_micro_batch_size_per_gpu")
+    return hp.training_args.get("per_device_train_batch_size", in_file or _DEFAULT_BATCH_SIZE)
+
+
 def merged_training_args(hp: Hyperparameters, data_ranks: int) -> dict[str, Any]:
     """`training_args`, with what only the DeepSpeed file states, and with the batch sizes always filled in."""
     args = dict(hp.training_args)
@@ -45,7 +50,7 @@ def merged_training_args(hp: Hyperparameters, data_ranks: int) -> dict[str, Any]
                 f'{file} sets `{path}` to {value}, but `training_args.{key}` is {args[key]}. Set `{path}` to "auto".'
             )
 
-    size = args.setdefault("per_device_train_batch_size", DEFAULT_BATCH_SIZE)
+    size = args.setdefault("per_device_train_batch_size", device_batch_size(hp))
     total = _stated(settings, "train_batch_size")
     accumulation = args.setdefault("gradient_accumulation_steps", max(1, (total or 0) // (size * data_ranks)))
     if total not in (None, size * accumulation * data_ranks):

@@ -31,6 +31,11 @@ class Parallelism:
     """Ranks that split each packed row."""
 
     @property
+    def ranks_per_row(self) -> int:
+        """Ranks that work on the same examples."""
+        return self.tp * self.sp
+
+    @property
     def uses_dtensors(self) -> bool:
         return self.sharding == "fsdp2" or self.tp > 1
 

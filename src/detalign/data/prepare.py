@@ -4,7 +4,7 @@ import datetime
 from dataclasses import dataclass, replace
 from typing import Any
 
-from detalign.config.deepspeed import DEFAULT_BATCH_SIZE
+from detalign.config.deepspeed import device_batch_size
 from detalign.config.hyperparameters import Hyperparameters
 from detalign.data.encoding import Recipe
 from detalign.data.examples import IndexedExamples
@@ -69,7 +69,7 @@ def prepare(hp: Hyperparameters, tokenizer: Any, model_limit: int | None, day: s
             weigh(share, dropped)
     _check_something_is_left(shares, dropped, bool(named))
 
-    batch_size = int(hp.training_args.get("per_device_train_batch_size", DEFAULT_BATCH_SIZE))
+    batch_size = device_batch_size(hp)
     report = build_report(shares, store.recipe, dropped, batch_size, hp.streaming, _warnings(shares, hp, tokenizer))
     head: IndexedExamples = examples_of(shares, "train")
     train: Examples | ExampleStream = head

@@ -81,7 +81,7 @@ def setting_of(
 ) -> Setting:
     """`lengths` are `Examples.lengths`. Without them every example counts as long as it can be."""
     split = parallelism(hp)
-    args = merged_training_args(hp, max(1, slots // (split.tp * split.sp)))
+    args = merged_training_args(hp, max(1, slots // split.ranks_per_row))
     deepspeed, fsdp = deepspeed_settings(hp) or {}, fsdp_settings(hp) or {}
     zero = deepspeed.get("zero_optimization", {})
     checkpointing = args.get("gradient_checkpointing", fsdp.get("activation_checkpointing"))

@@ -67,11 +67,11 @@ class Placement:
     @property
     def data_ranks(self) -> int:
         """How many different micro-batches run at once."""
-        return ranks.count() // (self.split.tp * self.split.sp)
+        return ranks.count() // self.split.ranks_per_row
 
     @property
     def data_rank(self) -> int:
-        return ranks.rank() // (self.split.tp * self.split.sp)
+        return ranks.rank() // self.split.ranks_per_row
 
     @property
     def autocast(self) -> torch.dtype | None:
@@ -86,7 +86,7 @@ class Placement:
 
     def gather(self, value: Any) -> list[Any]:
         """One value for each data rank."""
-        return ranks.gather(value)[:: self.split.tp * self.split.sp]
+        return ranks.gather(value)[:: self.split.ranks_per_row]
 
     def peak_memory(self) -> int:
         """The most of any rank, in bytes: a GPU's tensors, or on the CPU the whole process."""

@@ -33,7 +33,7 @@ def resolve(hp: Hyperparameters) -> tuple[dict[str, Any], Placement]:
     split = parallelism(hp)
     join_ranks(device, deepspeed is not None or split.sp > 1, hp.training_args.get("ddp_timeout", 1800))
     check_trial(hp, ranks.count())
-    args = merged_training_args(hp, ranks.count() // (split.tp * split.sp))
+    args = merged_training_args(hp, ranks.count() // split.ranks_per_row)
 
     compute = _compute_dtype(hp, args, device)
     if compute == torch.float16 and deepspeed and device.type == "cpu":
