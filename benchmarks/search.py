@@ -1,6 +1,6 @@
 """One search three ways: a loop over TRL's DPOTrainer, detalign's grid, and detalign's ASHA over the same points.
 
-    python benchmarks/search.py orca_dpo_validation.jsonl
+    python benchmarks/search.py dpo_en_demo.json dpo_zh_demo.json orca_dpo_validation.jsonl
 
 Each side is one fresh process, timed from start to exit, and runs one trial at a time with the same threads, model,
 token ids, optimizer and schedule. Each trial that runs to its end is validated once and saved. detalign starts with an
@@ -24,6 +24,7 @@ from typing import Any
 BETAS = [0.03, 0.1, 0.3, 1.0]
 RATES = [1e-5, 1e-4, 1e-3, 1e-2]
 BATCH = 4
+SEED = 42
 PR_SET_CHILD_SUBREAPER = 36
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -31,15 +32,14 @@ CHATML = (
 )
 
 
-def write_model(folder: Path, data: Path, width: int) -> int:
+def write_model(folder: Path, data: list[Path], width: int) -> int:
     import tokenizers
     import transformers
 
     encoder = tokenizers.ByteLevelBPETokenizer()
     # The vocabulary is as small as the model, so that the head has about a real model's share of the weights.
-    encoder.train(
-        [str(data)], 12 * width, special_tokens=["<|pad|>", "<|im_start|>", "<|im_end|>"], show_progress=False
-    )
+    special = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
+    encoder.train(list(map(str, data)), 12 * width, special_tokens=special, show_progress=False)
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizers.Tokenizer.from_str(encoder.to_str()),
         pad_token="<|pad|>",
@@ -67,6 +67,7 @@ def write_model(folder: Path, data: Path, width: int) -> int:
 def shared_arguments(steps: int) -> dict[str, Any]:
     return {
         "max_steps": steps,
+        "seed": SEED,
         "per_device_train_batch_size": BATCH,
         "per_device_eval_batch_size": BATCH,
         "lr_scheduler_type": "cosine",
@@ -86,7 +87,7 @@ def write_experiment(path: Path, options: argparse.Namespace, steps: int, **sear
         "searcher": {"metric": "eval_accuracy", "smaller_is_better": False} | searcher,
         "hyperparameters": {
             "model_name": str(path.parent / "model"),
-            "datasets": [str(options.data)],
+            "datasets": list(map(str, options.data)),
             "eval_fraction": 0.25,
             "max_length": options.max_length,
             "samples": 0,
@@ -101,9 +102,12 @@ def write_experiment(path: Path, options: argparse.Namespace, steps: int, **sear
 
 def trl_loop(folder: Path, steps: int, precompute: bool) -> None:
     import datasets
+    import numpy as np
     import torch
     import transformers
     import trl
+
+    from detalign.planning import epoch_order
 
     class OnIds(trl.DPOTrainer):
         def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
@@ -116,6 +120,8 @@ def trl_loop(folder: Path, steps: int, precompute: bool) -> None:
         )
         for split in ("train", "eval")
     )
+    # In the order of detalign's first epoch, so that both grids should find the same winner.
+    train = train.select(epoch_order(np.arange(len(train)), SEED, 0)).flatten_indices()
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "model")
     trials = []
     for number, (beta, rate) in enumerate(itertools.product(BETAS, RATES)):
@@ -124,6 +130,7 @@ def trl_loop(folder: Path, steps: int, precompute: bool) -> None:
             beta=beta,
             learning_rate=rate,
             max_length=None,
+            train_sampling_strategy="sequential",
             precompute_ref_log_probs=precompute,
             use_cpu=not torch.cuda.is_available(),
             report_to="none",
@@ -152,6 +159,11 @@ def timed(*command: Any) -> dict[str, float]:
     after = os.times()
     cpu = after.children_user + after.children_system - before.children_user - before.children_system
     return {"seconds": after.elapsed - before.elapsed, "cpu": cpu}
+
+
+def run_trl(folder: Path, steps: int, *flags: str) -> dict[str, Any]:
+    times = timed(__file__, folder, "--trl-steps", steps, *flags)
+    return json.loads((folder / "trl.json").read_text()) | times
 
 
 def run_ours(file: Path) -> dict[str, Any]:
@@ -186,8 +198,10 @@ def compare(folder: Path, options: argparse.Namespace) -> None:
         "detalign grid": run_ours(write_experiment(folder / "grid.yaml", options, steps, name="grid")),
         "detalign ASHA": run_ours(write_experiment(folder / "asha.yaml", options, steps, max_time=steps, **asha)),
     }
-    trl = timed(__file__, folder, "--trl-steps", steps, *["--trl-precompute"] * options.trl_precompute)
-    sides = {"TRL loop": json.loads((folder / "trl.json").read_text()) | trl} | sides
+    trl = run_trl(folder, steps)
+    sides = {"TRL loop": trl} | sides
+    if options.trl_precompute:
+        sides["TRL precompute"] = run_trl(folder, steps, "--trl-precompute")
 
     print(f"{'':14} {'seconds':>15} {'CPU seconds':>15} {'steps':>6} {'accuracy':>9} {'balanced':>9}  winner")
     for name, side in sides.items():
@@ -202,7 +216,7 @@ def compare(folder: Path, options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=lambda name: Path(name).resolve(), help="a JSON or JSONL file of pairs")
+    parser.add_argument("data", nargs="+", type=lambda name: Path(name).resolve(), help="JSON or JSONL files of pairs")
     parser.add_argument("--epochs", type=float, default=1)
     parser.add_argument("--max-length", type=int, default=192)
     parser.add_argument("--width", type=int, default=64, help="the model's hidden size")
@@ -211,12 +225,12 @@ def main() -> None:
     parser.add_argument(
         "--trl-precompute",
         action="store_true",
-        help="give TRL precompute_ref_log_probs, with which a loop in one process scores the reference once too",
+        help="also run TRL with precompute_ref_log_probs, with which a loop in one process scores the reference once",
     )
     parser.add_argument("--trl-steps", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.trl_steps:
-        trl_loop(options.data, options.trl_steps, options.trl_precompute)
+        trl_loop(options.data[0], options.trl_steps, options.trl_precompute)
         return
     os.environ["OMP_NUM_THREADS"] = str(options.threads)
     with tempfile.TemporaryDirectory() as scratch:

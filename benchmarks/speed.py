@@ -71,6 +71,15 @@ def padding_factor(examples: list[Example], size: int, step: int) -> float:
     return sum(map(padded_length, in_batches(examples, size))) / sum(map(packed_length, in_batches(examples, step)))
 
 
+def with_prompts(examples: list[Example], kind: str | None) -> list[Example]:
+    """The quarter in which the prompt is the least or the most of an example, in the file's order."""
+    shares = np.array([len(example.prompt) / packed_length([example]) for example in examples])
+    low, high = np.quantile(shares, {None: (0, 1), "short": (0, 0.25), "long": (0.75, 1)}[kind])
+    chosen = [example for example, share in zip(examples, shares, strict=True) if low <= share <= high]
+    print(f"The prompt is {np.mean(shares[(low <= shares) & (shares <= high)]):.0%} of an example's distinct tokens.")
+    return chosen
+
+
 def typical_sample(everything: list[Example], options: argparse.Namespace) -> list[Example]:
     """The run of neighbours that is most like the whole file in length and padding, so that few examples suffice."""
 
@@ -133,10 +142,12 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="of Llama's architecture")
     parser.add_argument("--layers", type=int, help="random weights, with this many layers")
     parser.add_argument("--shape", choices=SHAPES, help="random weights of this size")
+    parser.add_argument("--prompts", choices=["short", "long"], help="only that quarter of the file")
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--compile", action="store_true", help="on both sides")
     parser.add_argument("--max-length", type=int, default=1024)
     parser.add_argument("--examples", type=int, default=256 if CUDA else 8)
+    parser.add_argument("--epochs", type=int, default=2 if CUDA else 1, help="only the last is timed")
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--step", type=int, default=8, help="examples an optimizer step")
     parser.add_argument("--budget", type=int, default=16384 if CUDA else 2048, help="max_tokens_per_batch")
@@ -149,7 +160,8 @@ def main(options: argparse.Namespace, folder: Path) -> None:
     given = {"model_name": model, "datasets": [options.data], "max_length": options.max_length, "eval_fraction": 0}
     hp = parse_hyperparameters(options.method, given | {"cache_dir": str(folder / "cache")})
     train: Any = prepare(hp, load_tokenizer(hp, sources.resolve(model, hp.cache)), None).train
-    sample = typical_sample([train[index] for index in range(min(len(train), 2000))], options)
+    examples = with_prompts([train[index] for index in range(min(len(train), 2000))], options.prompts)
+    sample = typical_sample(examples, options)
     data = folder / "rows.jsonl"
     data.write_text("".join(json.dumps(as_row(example, options.method)) + "\n" for example in sample))
     config = AutoConfig.from_pretrained(model)
@@ -157,7 +169,7 @@ def main(options: argparse.Namespace, folder: Path) -> None:
     limit = useful_flops(config, sample, options) / rate
     device = torch.cuda.get_device_name() if CUDA else f"{torch.get_num_threads()} CPU threads"
     print(f"On {device}. The limit: {len(sample) / limit:.3f} a second, at {rate / 1e9:.0f} GFLOP/s.")
-    print("| side | examples a second | share of the limit | peak GiB | reference s | start-up s | saving s |")
+    print("| side | a second | of the limit | peak GiB | reference s | start-up s | a save stalls s | storing s |")
 
     results = {}
     for name, (side, batch, settings) in sides(options).items():
@@ -165,14 +177,14 @@ def main(options: argparse.Namespace, folder: Path) -> None:
         a_row = options.max_length * len(sample) / sum(map(packed_length, in_batches(sample, 1)))
         rows_a_step = math.ceil(options.step / a_row) + 1 if settings.get("packing") else options.step
         args = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": rows_a_step // batch}
-        args |= {"num_train_epochs": 2 if CUDA else 1, "bf16": CUDA, "gradient_checkpointing": CUDA}
-        args |= {"save_strategy": "no", "torch_compile": options.compile}
+        args |= {"num_train_epochs": options.epochs, "bf16": CUDA, "gradient_checkpointing": CUDA}
+        args |= {"save_strategy": "steps", "save_steps": 10**6, "torch_compile": options.compile}
         job = {"side": side, "model": model, "data": str(data), "args": args, "settings": settings}
         job |= {"method": options.method, "max_length": options.max_length, "lora": options.lora}
         if result := measure(job, folder / name):
             results[name] = result
             cells = f"{len(sample) / result['training']:.3f} | {limit / result['training']:.0%}"
-            times = " | ".join(f"{result[part]:.1f}" for part in ("reference", "start_up", "saving"))
+            times = " | ".join(f"{result[part]:.1f}" for part in ("reference", "start_up", "saving", "storing"))
             print(f"| {name} | {cells} | {result['peak'] / 2**30:.1f} | {times} |", flush=True)
 
     for ours in (name for name in results if name.startswith("detalign")):

@@ -13,7 +13,7 @@ import torch
 import transformers.trainer
 
 CUDA = torch.cuda.is_available()
-seconds = {"start_up": 0.0, "reference": 0.0, "training": 0.0, "saving": 0.0}
+seconds = {"start_up": 0.0, "reference": 0.0, "training": 0.0, "saving": 0.0, "storing": 0.0}
 
 
 def now() -> float:
@@ -23,7 +23,7 @@ def now() -> float:
 
 
 class Stopwatch(transformers.TrainerCallback):
-    """Times the steps of the last epoch. Earlier epochs warm up: on a GPU they hold the compilation."""
+    """Times the steps of the last epoch. Earlier epochs warm up: they hold compilation and first allocations."""
 
     epochs = 1
 
@@ -38,14 +38,15 @@ class Stopwatch(transformers.TrainerCallback):
             seconds["training"] += self.ended - self.began
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        seconds["saving"] = now() - self.ended
+        # After the last step there is no training for the storing to hide behind.
+        seconds["saving"] = now() - self.ended - seconds["storing"]
 
 
-def as_reference_pass(function: Callable[..., Any]) -> Callable[..., Any]:
+def counted_as(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def timed(*args: Any, **kwargs: Any) -> Any:
         began = now()
         result = function(*args, **kwargs)
-        seconds["reference"] += now() - began
+        seconds[part] += now() - began
         return result
 
     return timed
@@ -55,9 +56,11 @@ def run_detalign(job: dict[str, Any], folder: Path) -> None:
     from detalign.reference import stored
     from detalign.runtime.local import LocalRuntime
     from detalign.runtime.protocol import Goal, TrialInfo
+    from detalign.training import handover
     from detalign.trial import run_trial
 
-    stored._score_what_is_left = as_reference_pass(stored._score_what_is_left)
+    stored._score_what_is_left = counted_as("reference", stored._score_what_is_left)
+    handover.hand_over = counted_as("storing", handover.hand_over)
     hparams = {"model_name": job["model"], "datasets": [job["data"]], "max_length": job["max_length"], "samples": 0}
     hparams |= {"eval_fraction": 0, "shuffle": False, "cache_dir": str(folder / "cache"), "lora": job["lora"]}
     hparams |= job["settings"] | {"training_args": job["args"]}
@@ -85,7 +88,7 @@ def run_trl(job: dict[str, Any], folder: Path) -> None:
     if method != "sft":  # SFTTrainer takes token ids as they are, and its packing is part of this method
         trainer._prepare_dataset = lambda self, dataset, *_, **__: dataset
     if method == "dpo":
-        trainer._precompute_ref_logps = as_reference_pass(trainer._precompute_ref_logps)
+        trainer._precompute_ref_logps = counted_as("reference", trainer._precompute_ref_logps)
         args["precompute_ref_log_probs"] = True
     task = "SEQ_CLS" if method == "rm" else "CAUSAL_LM"
     lora = peft.LoraConfig(task_type=task, r=16, lora_alpha=32, target_modules="all-linear") if job["lora"] else None
