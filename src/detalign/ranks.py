@@ -3,7 +3,9 @@
 import datetime
 import functools
 import os
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -33,8 +35,13 @@ def is_node_chief() -> bool:
 
 
 @functools.cache
-def _patient_group() -> Any:
+def _patient_group(background: bool) -> Any:
+    """One for each thread, since the order of their calls differs from rank to rank."""
     return dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+class _Background(threading.Thread):
+    pass
 
 
 def gather(value: T) -> list[T]:
@@ -42,7 +49,7 @@ def gather(value: T) -> list[T]:
     if count() == 1:
         return [value]
     values: list[Any] = [None] * count()
-    dist.all_gather_object(values, value, group=_patient_group())
+    dist.all_gather_object(values, value, group=_patient_group(isinstance(threading.current_thread(), _Background)))
     return values
 
 
@@ -76,3 +83,19 @@ def node_chief_first(work: Callable[[], T]) -> T:
     together(lambda: mine.append(work()) if is_node_chief() else None)
     together(lambda: None if mine else mine.append(work()))
     return mine[0]
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Starts `work`, which may use this module too, on every rank. The work before it must have ended."""
+    if count() > 1:
+        _patient_group(True)  # all ranks have to make their groups in the same order
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    _Background(target=run, daemon=True).start()
+    return future

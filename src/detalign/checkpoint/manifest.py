@@ -45,7 +45,6 @@ def list_files(folder: Path) -> list[str]:
 
 
 def hash_files(folder: Path) -> dict[str, str]:
-    """Side by side, since training waits for it."""
     paths = list_files(folder)
     with ThreadPoolExecutor() as pool:
         return dict(zip(paths, pool.map(hash_file, (folder / path for path in paths)), strict=True))

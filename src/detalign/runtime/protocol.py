@@ -65,7 +65,10 @@ class Runtime(Protocol):
         """The checkpoint to resume from, if there is one: whole, verified, and readable on every rank."""
 
     def store(self, folder: Path, step: int, keep: int | None = 1) -> None:
-        """Takes over a finished checkpoint in `scratch`. Where the runtime prunes, the best and `keep` latest stay."""
+        """Takes over a finished checkpoint in `scratch`. Where the runtime prunes, the best and `keep` latest stay.
+
+        It may run in a thread of its own while later steps report and ask whether to stop.
+        """
 
     def finish(self, outcome: Outcome) -> None:
         """Called last, after the checkpoint of `outcome.steps` is stored (none if that is 0)."""

@@ -8,7 +8,7 @@ from transformers import TrainerState
 from transformers.distributed.checkpoint import load_optimizer_distributed, save_optimizer_distributed
 
 from detalign import ranks
-from detalign.checkpoint.manifest import Manifest, hash_files, read_manifest, write_manifest
+from detalign.checkpoint.manifest import Manifest, read_manifest
 from detalign.errors import DivergedError, InputError
 from detalign.files import read_json, write_json
 from detalign.models.shards import local_part, reshard
@@ -50,12 +50,13 @@ def read_tally(folder: Path) -> Tally:
     return Tally(**read_json(folder / _TALLY))
 
 
-def complete(folder: Path, trainer: AlignmentTrainer, manifest: Manifest) -> None:
-    """Ends with the manifest, without which a folder is no checkpoint. All ranks must call it."""
+def complete(folder: Path, trainer: AlignmentTrainer) -> None:
+    """Adds what resuming needs and the Trainer does not write. All ranks must call it."""
     step = trainer.state.global_step
     reshard(trainer.model)
     trained = (local_part(weight) for weight in trainer.model.parameters() if weight.requires_grad)
-    if not all(ranks.gather(bool(torch.stack([weight.isfinite().all().cpu() for weight in trained]).all()))):
+    sums = [weight.sum(dtype=torch.float32).cpu() for weight in trained]  # finite only if all their terms are
+    if not all(ranks.gather(bool(torch.stack(sums).isfinite().all()))):
         raise DivergedError(f"The weights are not finite after step {step}.")
     if trainer.placement.split.uses_dtensors:
         save_optimizer_distributed(trainer.model, trainer.optimizer.optimizer, str(folder / _SPLIT_OPTIMIZER))
@@ -63,12 +64,6 @@ def complete(folder: Path, trainer: AlignmentTrainer, manifest: Manifest) -> Non
             torch.save(trainer.lr_scheduler.state_dict(), folder / _SCHEDULER)
     if ranks.is_chief():
         write_json(folder / _TALLY, dataclasses.asdict(trainer.tally))
-    ranks.barrier()
-    nodes = ranks.gather(hash_files(folder) if ranks.is_node_chief() else {})
-    files = {path: digest for node in reversed(nodes) for path, digest in node.items()}  # the lowest rank's is stored
-    if ranks.is_chief():
-        write_manifest(folder, dataclasses.replace(manifest, step=step, files=files))
-    ranks.barrier()
 
 
 def load_split_state(folder: Path, trainer: AlignmentTrainer) -> None:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from detalign import ranks
-from detalign.checkpoint.manifest import Manifest, hash_files, write_manifest
+from detalign.checkpoint.manifest import Manifest
 from detalign.errors import InputError
 from detalign.runtime.determined import open_runtime
 from detalign.runtime.protocol import Outcome
+from detalign.training.handover import hand_over
 from detalign.training.runtime_callback import RuntimeCallback
 
 
@@ -29,7 +30,7 @@ class DeterminedCallback(RuntimeCallback):
     def __init__(self) -> None:
         self._opened, self._restoring = contextlib.ExitStack(), contextlib.ExitStack()
         self._determined = self._opened.enter_context(open_runtime())
-        super().__init__(self._determined, complete=self._add_manifest)
+        super().__init__(self._determined, self._hand_over)
         atexit.register(self.close)
 
     @property
@@ -69,17 +70,16 @@ class DeterminedCallback(RuntimeCallback):
             self.close()
             sys.exit(0)
 
-    def _add_manifest(self, folder: Path) -> None:
-        ranks.barrier()  # every rank has written its part
-        by_rank = ranks.gather(hash_files(folder) if ranks.is_node_chief() else {})
+    def _hand_over(self, folder: Path, step: int) -> None:
+        """Not in the background, where the user's Trainer might prune the folder meanwhile."""
         info = self.runtime.info
         manifest = Manifest(
-            step=int(folder.name.removeprefix("checkpoint-")),
+            step=step,
             method="custom",
             trial_id=info.id,
             trial_key=info.key,
             ranks=ranks.count(),
             settings=info.hparams,
-            files={path: digest for files in reversed(by_rank) for path, digest in files.items()},
+            files={},
         )
-        ranks.on_chief(lambda: write_manifest(folder, manifest))
+        hand_over(self.runtime, folder, manifest)

@@ -15,9 +15,9 @@ def group_of(logs: dict[str, Any]) -> Group:
 
 
 class RuntimeCallback(TrainerCallback):
-    def __init__(self, runtime: Runtime, complete: Callable[[Path], None] | None = None, keep: int | None = 1) -> None:
-        """`complete` adds to a checkpoint's folder before it is stored."""
-        self.runtime, self._complete, self._keep = runtime, complete, keep
+    def __init__(self, runtime: Runtime, store: Callable[[Path, int], None]) -> None:
+        """`store` is given each checkpoint's folder and step, once the Trainer has written it."""
+        self.runtime, self._store = runtime, store
         self.stop: Stop | None = None
         self._stored_step: int | None = None
 
@@ -48,8 +48,5 @@ class RuntimeCallback(TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step == self._stored_step:  # an epoch's end can ask for a step's checkpoint a second time
             return
-        folder = Path(args.output_dir) / f"checkpoint-{state.global_step}"
-        if self._complete:
-            self._complete(folder)
-        self.runtime.store(folder, state.global_step, self._keep)
+        self._store(Path(args.output_dir) / f"checkpoint-{state.global_step}", state.global_step)
         self._stored_step = state.global_step

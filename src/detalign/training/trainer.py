@@ -59,6 +59,7 @@ class AlignmentTrainer(Trainer):
         """The figures of the latest validation."""
         self.wants_full_weights: Callable[[], bool] = lambda: True
         """Whether a save gathers a ZeRO-3 model's weights, which its shards hold anyway."""
+        self.before_save: Callable[[], None] = lambda: None
         self._loader = StepLoader(steps, schedule.steps)
         self._clock = time.perf_counter()
 
@@ -149,5 +150,6 @@ class AlignmentTrainer(Trainer):
         return found
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        self.before_save()
         folder = Path(output_dir or self.args.output_dir)
         save_model(self.model, self.processing_class, self.placement, folder, self.wants_full_weights())

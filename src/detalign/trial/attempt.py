@@ -1,6 +1,7 @@
 """The training of one attempt at a trial: builds the Trainer, and does what is due at its start and at each save."""
 
 import contextlib
+import dataclasses
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +22,7 @@ from detalign.runtime.protocol import Runtime
 from detalign.terminal import notice, progress_bar
 from detalign.training import callbacks, checkpoints, samples
 from detalign.training.artifacts import FOLDER, Artifacts
+from detalign.training.handover import BackgroundHandover
 from detalign.training.passes import Passes, objective_for, router_coefficient
 from detalign.training.runtime_callback import RuntimeCallback
 from detalign.training.schedule import Schedule, ScheduleCallback
@@ -80,7 +82,9 @@ class Attempt:
             args=trainer_arguments,
             processing_class=start.tokenizer,
         )
-        self.runtime_callback = RuntimeCallback(runtime, self._complete_checkpoint, args.get("save_total_limit", 1))
+        self.runtime_callback = RuntimeCallback(runtime, self._store_checkpoint)
+        self._handover = BackgroundHandover(runtime, keep=args.get("save_total_limit", 1))
+        self.trainer.before_save = self._handover.wait  # the scratch folder needs room for one checkpoint only
         self._best = _best_by(setup, runtime)
         self.trainer.wants_full_weights = self._is_a_result
 
@@ -95,13 +99,15 @@ class Attempt:
                     callbacks.SyncReference(self._moving_weights, hp.ref_model_mixup_alpha, hp.ref_model_sync_steps)
                 )
             trainer.add_callback(callbacks.BestStep(self.tally, *self._best))
+            trainer.add_callback(self._handover)
             trainer.add_callback(self.runtime_callback)
             if self.wandb:
                 trainer.add_callback(callbacks.Forward(self.wandb.log))
             by_trainer = self.resumed and not self.scorer.placement.split.uses_dtensors
             trainer.args.eval_on_start &= not self.resumed
             try:
-                trainer.train(resume_from_checkpoint=str(self.resumed) if by_trainer else None)
+                with self._handover:
+                    trainer.train(resume_from_checkpoint=str(self.resumed) if by_trainer else None)
             except OSError as error:
                 raise DetalignError(
                     f"{error}. The last checkpoint is safe: mend that, and the trial resumes."
@@ -158,7 +164,7 @@ class Attempt:
         best = self.setup.args.get("load_best_model_at_end") and step == self.tally.best_step
         return bool(best or step == self.schedule.steps or self.runtime_callback.stop == "stopped")
 
-    def _complete_checkpoint(self, folder: Path) -> None:
+    def _store_checkpoint(self, folder: Path, step: int) -> None:
         trainer = self.trainer
         answers = self._answers() if self._is_a_result() else [None] * len(self.prompts)
         for sample, text in zip(self.artifacts.samples, answers, strict=True):
@@ -170,9 +176,12 @@ class Attempt:
                 shutil.copyfile(file, folder / file.name)
         if moving := self._moving_weights():
             live.save_twins(moving, folder)
-        checkpoints.complete(folder, trainer, self.manifest)
+        checkpoints.complete(folder, trainer)
         if self.wandb and self._is_a_result():
             self.wandb.log_artifacts(folder / FOLDER)
+        self._handover.start(folder, dataclasses.replace(self.manifest, step=step))
+        if trainer.control.should_training_stop:  # at its end the Trainer looks through its folder
+            self._handover.wait()
 
 
 def _best_by(setup: Setup, runtime: Runtime) -> tuple[str, bool]:
