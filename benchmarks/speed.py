@@ -7,17 +7,20 @@ the same examples a step, so that each pays for as many optimizer steps. It uses
 """
 
 import argparse
+import itertools
 import json
 import math
+import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from speed_side import CUDA, matrix_rate
+from speed_side import CUDA, ONE_THREAD, matrix_rates
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from detalign import sources
@@ -124,15 +127,22 @@ def useful_flops(config: Any, examples: list[Example], options: argparse.Namespa
     return total
 
 
-def measure(job: dict[str, Any], folder: Path) -> dict[str, float] | None:
+def measure(job: dict[str, Any], folder: Path, rates: Iterator[float]) -> dict[str, float] | None:
+    """A shared machine's speed drifts by the minute, so on one thread it is sampled while the side runs."""
     folder.mkdir()
     (folder / "job.json").write_text(json.dumps(job))
     command = [sys.executable, str(Path(__file__).with_name("speed_side.py")), str(folder / "job.json")]
-    finished = subprocess.run(command, capture_output=True, text=True)
-    if finished.returncode:
-        print(f"{folder.name} failed with status {finished.returncode}:\n{finished.stderr[-1500:]}", file=sys.stderr)
+    sampled = [next(rates)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as side:
+        while side.returncode is None:
+            try:
+                _, errors = side.communicate(timeout=3 if ONE_THREAD else None)
+            except subprocess.TimeoutExpired:
+                sampled.append(next(rates))
+    if side.returncode:
+        print(f"{folder.name} failed with status {side.returncode}:\n{errors[-1500:]}", file=sys.stderr)
         return None
-    return json.loads((folder / "result.json").read_text())
+    return json.loads((folder / "result.json").read_text()) | {"rate": statistics.mean(sampled)}
 
 
 def parse_options() -> argparse.Namespace:
@@ -165,11 +175,12 @@ def main(options: argparse.Namespace, folder: Path) -> None:
     data = folder / "rows.jsonl"
     data.write_text("".join(json.dumps(as_row(example, options.method)) + "\n" for example in sample))
     config = AutoConfig.from_pretrained(model)
-    rate = matrix_rate(config.hidden_size)
+    rates = matrix_rates(config.hidden_size)
+    rate = max(itertools.islice(rates, 30))
     limit = useful_flops(config, sample, options) / rate
     device = torch.cuda.get_device_name() if CUDA else f"{torch.get_num_threads()} CPU threads"
     print(f"On {device}. The limit: {len(sample) / limit:.3f} a second, at {rate / 1e9:.0f} GFLOP/s.")
-    print("| side | a second | of the limit | peak GiB | reference s | start-up s | a save stalls s | storing s |")
+    print("| side | a second | of the limit | peak GiB | reference s | start-up s | save s | storing s | GFLOP/s |")
 
     results = {}
     for name, (side, batch, settings) in sides(options).items():
@@ -181,11 +192,14 @@ def main(options: argparse.Namespace, folder: Path) -> None:
         args |= {"save_strategy": "steps", "save_steps": 10**6, "torch_compile": options.compile}
         job = {"side": side, "model": model, "data": str(data), "args": args, "settings": settings}
         job |= {"method": options.method, "max_length": options.max_length, "lora": options.lora}
-        if result := measure(job, folder / name):
+        if result := measure(job, folder / name, rates):
             results[name] = result
             cells = f"{len(sample) / result['training']:.3f} | {limit / result['training']:.0%}"
             times = " | ".join(f"{result[part]:.1f}" for part in ("reference", "start_up", "saving", "storing"))
-            print(f"| {name} | {cells} | {result['peak'] / 2**30:.1f} | {times} |", flush=True)
+            print(
+                f"| {name} | {cells} | {result['peak'] / 2**30:.1f} | {times} | {result['rate'] / 1e9:.0f} |",
+                flush=True,
+            )
 
     for ours in (name for name in results if name.startswith("detalign")):
         for theirs in (name for name in results if name.startswith("trl")):

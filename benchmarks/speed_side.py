@@ -4,7 +4,7 @@ import json
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 import transformers.trainer
 
 CUDA = torch.cuda.is_available()
+ONE_THREAD = not CUDA and torch.get_num_threads() == 1
 seconds = {"start_up": 0.0, "reference": 0.0, "training": 0.0, "saving": 0.0, "storing": 0.0}
 
 
@@ -98,17 +99,17 @@ def run_trl(job: dict[str, Any], folder: Path) -> None:
     ).train()
 
 
-def matrix_rate(width: int) -> float:
-    """The best of several products as large as a layer's, in FLOPs a second."""
+def matrix_rates(width: int) -> Iterator[float]:
+    """FLOPs a second, of one product as large as a layer's after another."""
     options = {"device": "cuda", "dtype": torch.bfloat16} if CUDA else {}
     rows = 16384 if CUDA else 2048
     left, right = torch.randn(rows, width, **options), torch.randn(width, 3 * width, **options)
-    product, best = left @ right, 0.0
-    for _ in range(30):
-        began = now()
+    product = left @ right
+    clock = time.thread_time if ONE_THREAD else now  # which a side on the same core does not disturb
+    while True:
+        began = clock()
         torch.mm(left, right, out=product)
-        best = max(best, 6 * rows * width**2 / (now() - began))
-    return best
+        yield 6 * rows * width**2 / (clock() - began)
 
 
 if __name__ == "__main__":
