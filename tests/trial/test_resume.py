@@ -115,6 +115,14 @@ def test_a_nan_loss_names_step_and_rows_and_keeps_the_last_good_checkpoint(mater
     assert run.read_summary()["trials"][0]["state"] == "failed"
 
 
+def test_weights_that_are_not_finite_are_never_stored_though_the_loss_is(material, tmp_path):
+    # Adam then divides zero by zero in the embeddings of tokens that the step lacks.
+    args = ADAM | {"adam_epsilon": 0.0, "warmup_steps": 0, "max_steps": 1}
+    with pytest.raises(DivergedError, match="weights are not finite after step 1"):
+        train(tmp_path / "run", "rm", material("rm"), args, eval_fraction=0)
+    assert RunFolder(tmp_path / "run").trial(1).checkpoint_steps() == []
+
+
 def test_load_best_model_at_end_publishes_the_best_step(material, tmp_path):
     args = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 1, "num_train_epochs": 2}
     trial = train(tmp_path / "run", "dpo", material(), args, samples=1, sample_max_new_tokens=2)
