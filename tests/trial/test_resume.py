@@ -118,8 +118,9 @@ def test_a_nan_loss_names_step_and_rows_and_keeps_the_last_good_checkpoint(mater
 def test_weights_that_are_not_finite_are_never_stored_though_the_loss_is(material, tmp_path):
     # Adam then divides zero by zero in the embeddings of tokens that the step lacks.
     args = ADAM | {"adam_epsilon": 0.0, "warmup_steps": 0, "max_steps": 1}
+    given = SimpleNamespace(model=material("rm").model, data=write_rows(tmp_path / "rows.jsonl", random_pairs(8)))
     with pytest.raises(DivergedError, match="weights are not finite after step 1"):
-        train(tmp_path / "run", "rm", material("rm"), args, eval_fraction=0)
+        train(tmp_path / "run", "rm", given, args, eval_fraction=0)
     assert RunFolder(tmp_path / "run").trial(1).checkpoint_steps() == []
 
 
