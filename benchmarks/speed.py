@@ -78,9 +78,9 @@ def with_prompts(examples: list[Example], kind: str | None) -> list[Example]:
     """The quarter in which the prompt is the least or the most of an example, in the file's order."""
     shares = np.array([len(example.prompt) / packed_length([example]) for example in examples])
     low, high = np.quantile(shares, {None: (0, 1), "short": (0, 0.25), "long": (0.75, 1)}[kind])
-    chosen = [example for example, share in zip(examples, shares, strict=True) if low <= share <= high]
-    print(f"The prompt is {np.mean(shares[(low <= shares) & (shares <= high)]):.0%} of an example's distinct tokens.")
-    return chosen
+    chosen = (low <= shares) & (shares <= high)
+    print(f"The prompt is {shares[chosen].mean():.0%} of an example's distinct tokens.")
+    return list(itertools.compress(examples, chosen))
 
 
 def typical_sample(everything: list[Example], options: argparse.Namespace) -> list[Example]:

@@ -50,7 +50,7 @@ def merged_training_args(hp: Hyperparameters, data_ranks: int) -> dict[str, Any]
                 f'{file} sets `{path}` to {value}, but `training_args.{key}` is {args[key]}. Set `{path}` to "auto".'
             )
 
-    size = args.setdefault("per_device_train_batch_size", device_batch_size(hp))
+    size = args.setdefault("per_device_train_batch_size", _DEFAULT_BATCH_SIZE)
     total = _stated(settings, "train_batch_size")
     accumulation = args.setdefault("gradient_accumulation_steps", max(1, (total or 0) // (size * data_ranks)))
     if total not in (None, size * accumulation * data_ranks):
