@@ -20,8 +20,8 @@ from random_model import write_experiment, write_model, write_pairs
 from detalign.config.hyperparameters import Method, parse_hyperparameters
 from detalign.files import read_json, write_json
 from detalign.local.runner import Runner
-from detalign.run_folder import RunFolder
 from detalign.runtime.protocol import Runtime
+from detalign.storage.run_folder import RunFolder
 
 CONFIGS = Path(__file__).parents[1] / "deepspeed_configs"
 TOLERANCE = 0.25
@@ -61,7 +61,7 @@ CASES = {
 
 
 def estimate_and_train(result: Path, method: Method, runtime: Runtime) -> None:
-    from detalign import ranks
+    from detalign.distributed import ranks
     from detalign.fit.report import estimate_fit
     from detalign.training.arguments import resolve
     from detalign.trial import run_trial

@@ -27,10 +27,10 @@ from typing import Any
 from random_model import write_experiment, write_model, write_pairs
 from safetensors.numpy import load_file
 
-from detalign.checkpoint.manifest import verify
 from detalign.config.experiment import Experiment
 from detalign.local.runner import Runner
-from detalign.run_folder import RunFolder, TrialFolder
+from detalign.storage.checkpoint.manifest import verify
+from detalign.storage.run_folder import RunFolder, TrialFolder
 
 ZERO3 = Path(__file__).parents[1] / "deepspeed_configs" / "zero3.json"
 SAVE_STEPS = 2

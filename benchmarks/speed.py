@@ -24,10 +24,10 @@ from speed_side import CUDA, ONE_THREAD, matrix_rates
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from detalign import sources
-from detalign.batch import Batch, packed_length, padded_length
 from detalign.config.hyperparameters import parse_hyperparameters
 from detalign.data.prepare import prepare
-from detalign.data.tokenizer import load_tokenizer
+from detalign.data.tokenize.tokenizer import load_tokenizer
+from detalign.packing.batch import Batch, packed_length, padded_length
 from detalign.records import Example
 
 SHAPES = {  # those of Llama 3.2 1B and Llama 3.1 8B

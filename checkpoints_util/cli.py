@@ -13,11 +13,11 @@ from checkpoints_util.listing import as_table, list_checkpoints, saved_by_trials
 from checkpoints_util.output import new_folder
 from checkpoints_util.stored import open_stored
 from detalign import sources
-from detalign.checkpoint import manifest
 from detalign.cli.model_options import TrustRemoteCode
 from detalign.config.hyperparameters import cache_folder
 from detalign.config.sections import ModelKwargs
 from detalign.errors import InputError
+from detalign.storage.checkpoint import manifest
 from detalign.terminal import exit_on_error, notice, results, visible
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from checkpoints_util.stored import Stored
 from detalign import sources
-from detalign.checkpoint import contents
-from detalign.checkpoint.manifest import has_manifest, read_manifest, write_manifest
 from detalign.errors import InputError
 from detalign.files import read_json
+from detalign.storage.checkpoint import contents
+from detalign.storage.checkpoint.manifest import has_manifest, read_manifest, write_manifest
 from detalign.terminal import notice, warn
 
 
@@ -53,7 +53,7 @@ def _model(stored: Stored, target: Path, dtype: str | None) -> None:
     if dtype is None:
         stored.copy(target, contents.is_model_file)
     elif any(stored.folder.glob("model*.safetensors")):
-        from detalign.checkpoint.weights import read_weights, write_weights
+        from detalign.storage.checkpoint.weights import read_weights, write_weights
 
         stored.copy(target, contents.is_description_file)
         write_weights(target, read_weights(stored.folder), dtype)
@@ -63,7 +63,7 @@ def _model(stored: Stored, target: Path, dtype: str | None) -> None:
 
 
 def _from_shards(stored: Stored, target: Path, dtype: str | None) -> None:
-    from detalign.checkpoint import zero
+    from detalign.storage.checkpoint import zero
 
     contents.copy_files(stored.folder, target, contents.is_description_file)
     zero.consolidate(stored.folder, target, dtype or "float32")

@@ -6,10 +6,10 @@ from typing import Any
 from rich.filesize import decimal
 
 from detalign import sources
-from detalign.checkpoint import contents
-from detalign.checkpoint.manifest import has_manifest, list_files, read_manifest
 from detalign.errors import InputError
-from detalign.run_folder import RunFolder, TrialFolder
+from detalign.storage.checkpoint import contents
+from detalign.storage.checkpoint.manifest import has_manifest, list_files, read_manifest
+from detalign.storage.run_folder import RunFolder, TrialFolder
 
 
 def saved_by_trials(folder: Path) -> dict[Path, TrialFolder] | None:

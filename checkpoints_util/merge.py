@@ -8,12 +8,12 @@ from peft import PeftModel
 from torch import nn
 from transformers import AutoTokenizer, GenerationConfig
 
-from detalign.checkpoint import contents
 from detalign.config.sections import ModelKwargs
+from detalign.distributed.placement import Placement, local_device
 from detalign.errors import InputError
 from detalign.models.load import grow_embeddings, load_weights
-from detalign.models.placement import Placement, local_device
 from detalign.sources import ModelSource
+from detalign.storage.checkpoint import contents
 from detalign.terminal import notice
 
 

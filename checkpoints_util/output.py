@@ -6,8 +6,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from detalign.checkpoint.contents import building
 from detalign.errors import DetalignError, InputError
+from detalign.storage.checkpoint.contents import building
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from detalign import sources
-from detalign.checkpoint import contents
-from detalign.checkpoint.manifest import MANIFEST, Select, has_manifest, list_files, verify
+from detalign.storage.checkpoint import contents
+from detalign.storage.checkpoint.manifest import MANIFEST, Select, has_manifest, list_files, verify
 from detalign.terminal import notice
 
 

@@ -12,11 +12,11 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from detalign.cache import Entry
-from detalign.checkpoint import contents
-from detalign.checkpoint.manifest import MANIFEST, has_manifest, read_manifest, verify
 from detalign.errors import InputError
 from detalign.files import hash_file, hash_value, read_json, write_atomically
+from detalign.storage.cache import Entry
+from detalign.storage.checkpoint import contents
+from detalign.storage.checkpoint.manifest import MANIFEST, has_manifest, read_manifest, verify
 from detalign.terminal import notice
 
 _ON_CLUSTER = re.compile(r"(experiment|trial):.*|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
@@ -97,7 +97,7 @@ def local_folder(name: str) -> Path | None:
     if (folder / "model").is_dir():  # one trial of a run
         return folder / "model"
     if (folder / "experiment.yaml").is_file():
-        from detalign.run_folder import best_model
+        from detalign.storage.run_folder import best_model
 
         return best_model(folder)
     raise InputError(f"{name} holds no model: it has neither config.json nor {contents.ADAPTER_CONFIG}. Give {_FORMS}.")
@@ -140,7 +140,7 @@ def _from_cluster(name: str, cache: Path, need_weights: bool) -> tuple[Path, str
 
 
 def _consolidate(checkpoint: Path, target: Path) -> None:
-    from detalign.checkpoint.zero import consolidate
+    from detalign.storage.checkpoint.zero import consolidate
 
     consolidate(checkpoint, target)
 

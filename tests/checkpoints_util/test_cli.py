@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from detalign import sources
-from detalign.checkpoint.contents import is_model_file, shard_files
-from detalign.checkpoint.manifest import MANIFEST, hash_files, list_files
+from detalign.storage.checkpoint.contents import is_model_file, shard_files
+from detalign.storage.checkpoint.manifest import MANIFEST, hash_files, list_files
 from tests.support.plain import open_plainly
 from tests.support.trained import ckpt, flip_last_byte, held_out_loss, logits, reported_loss, sft_run
 

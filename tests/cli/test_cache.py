@@ -3,8 +3,8 @@ import time
 
 from typer.testing import CliRunner
 
-from detalign.cache import INDEX, Entry
 from detalign.cli.main import app
+from detalign.storage.cache import INDEX, Entry
 
 
 def cache(*arguments):

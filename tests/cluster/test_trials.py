@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from detalign.checkpoint.manifest import read_manifest
 from detalign.runtime.determined import NO_RETRY
+from detalign.storage.checkpoint.manifest import read_manifest
 from tests.support.standin_agent import det_cli
 
 STEPS = 12

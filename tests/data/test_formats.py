@@ -10,8 +10,8 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from detalign.data import formats
-from detalign.data.formats import read_rows
+from detalign.data.read import formats
+from detalign.data.read.formats import read_rows
 from detalign.errors import InputError
 from tests.support.data import assistant, prepared, small_tokenizer, texts, trl_template, user
 

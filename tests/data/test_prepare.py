@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from detalign.cache import list_entries
 from detalign.data import store
-from detalign.data.dump import write_dump
 from detalign.data.examples import in_memory
 from detalign.data.prepare import model_limit
+from detalign.data.report.dump import write_dump
 from detalign.data.scoring import examples_to_score
 from detalign.errors import InputError
+from detalign.storage.cache import list_entries
 from tests.support.data import (
     TAGGED,
     assistant,

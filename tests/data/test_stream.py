@@ -4,7 +4,7 @@ import json
 import pytest
 
 from detalign.data import stream
-from detalign.data.encoding import Encoder
+from detalign.data.tokenize.encoding import Encoder
 from detalign.errors import InputError
 from tests.support.data import pairs, prepared, texts, write_rows
 

@@ -7,8 +7,8 @@ import re
 import pytest
 
 from detalign.data.conversation import BrokenRow
-from detalign.data.spans import REOPENED_THOUGHT, SHORTENED_HISTORY, UNCLOSED_THOUGHT
-from detalign.data.tokenizer import stop_token_ids
+from detalign.data.tokenize.spans import REOPENED_THOUGHT, SHORTENED_HISTORY, UNCLOSED_THOUGHT
+from detalign.data.tokenize.tokenizer import stop_token_ids
 from tests.support.data import (
     TRL_TEMPLATES,
     assistant,

@@ -8,11 +8,11 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from detalign.config.sections import Lora
+from detalign.distributed.placement import Placement
 from detalign.fit.memory import estimate
 from detalign.fit.setting import Load, Setting
 from detalign.fit.shape import shape_of
 from detalign.models.forward import Layout, accept_batches
-from detalign.models.placement import Placement
 from detalign.models.scorer import Scorer
 from detalign.records import Answer, Example
 from tests.support.models import ARCHITECTURES, tiny_model

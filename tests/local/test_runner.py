@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from detalign.errors import DetalignError, InputError
-from detalign.run_folder import RunFolder, best_model
+from detalign.storage.run_folder import RunFolder, best_model
 from tests.support.runs import write_experiment
 from tests.support.scripted_trial import HYPERPARAMETERS, run_scripted
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from detalign.cache import Entry
 from detalign.data.examples import in_memory
 from detalign.models.scoring import CHUNK
 from detalign.reference import stored
+from detalign.storage.cache import Entry
 from tests.support.models import tiny_model
 from tests.support.plain import random_pairs, token_logps
 from tests.support.scoring import examples_of, scorer_for

@@ -1,8 +1,8 @@
-from detalign.checkpoint.manifest import Manifest, hash_files, write_manifest
 from detalign.cli.report import report
 from detalign.reports.results import results_of_cluster
 from detalign.runtime.determined import open_runtime
 from detalign.runtime.protocol import Outcome
+from detalign.storage.checkpoint.manifest import Manifest, hash_files, write_manifest
 from tests.support.reported_run import PAIRS, write_artifacts
 from tests.support.standin_agent import inside
 

@@ -6,9 +6,9 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 from detalign.config.hyperparameters import parse_hyperparameters
-from detalign.data.cutting import Limits
-from detalign.data.encoding import Encoder, Recipe
 from detalign.data.prepare import prepare
+from detalign.data.tokenize.encoding import Encoder, Recipe
+from detalign.data.tokenize.truncation import Limits
 
 TRL_TEMPLATES = Path(distribution("trl").locate_file("trl/chat_templates"))
 

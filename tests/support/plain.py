@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from detalign.run_folder import TrialFolder
 from detalign.runtime.protocol import Goal, TrialInfo
+from detalign.storage.run_folder import TrialFolder
 from tests.support.runs import run_experiment
 
 RATE = 0.05

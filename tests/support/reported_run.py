@@ -3,9 +3,9 @@
 import json
 
 from detalign.config.experiment import load_experiment
-from detalign.data.report import DataReport
+from detalign.data.report.summary import DataReport
 from detalign.files import write_json
-from detalign.run_folder import RunFolder
+from detalign.storage.run_folder import RunFolder
 from tests.support.runs import write_experiment
 
 MARKUP = "</script><img src=x onerror=console.error(1)><a href='//x'>[b]**y**</a>{{7*7}}\x1b[2J"

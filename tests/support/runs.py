@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 
 from detalign.config.yaml_file import dump_yaml
-from detalign.run_folder import RunFolder
+from detalign.storage.run_folder import RunFolder
 
 
 def write_experiment(path, hyperparameters, method="dpo", slots=1, **sections):

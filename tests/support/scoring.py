@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
-from detalign.batch import PackedRow
+from detalign.distributed.placement import Placement
 from detalign.models import flex
 from detalign.models.forward import accept_batches
-from detalign.models.placement import Placement
 from detalign.models.probe import choose_layout
 from detalign.models.scorer import Scorer
+from detalign.packing.batch import PackedRow
 from detalign.records import Answer, Example
 
 

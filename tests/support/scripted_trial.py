@@ -9,12 +9,12 @@ import signal
 import sys
 import time
 
-from detalign.checkpoint.manifest import Manifest, hash_files, write_manifest
 from detalign.config.experiment import load_experiment
 from detalign.errors import InputError
 from detalign.local.runner import Runner
-from detalign.run_folder import RunFolder
 from detalign.runtime.protocol import Outcome
+from detalign.storage.checkpoint.manifest import Manifest, hash_files, write_manifest
+from detalign.storage.run_folder import RunFolder
 
 HYPERPARAMETERS = {"model_name": "none", "datasets": ["none.jsonl"], "training_args": {"max_steps": 8}}
 

@@ -5,12 +5,12 @@ import threading
 
 import pytest
 
-from detalign import ranks
-from detalign.checkpoint.manifest import verify
+from detalign.distributed import ranks
 from detalign.errors import DetalignError
-from detalign.run_folder import TrialFolder
 from detalign.runtime.local import LocalRuntime
 from detalign.runtime.protocol import Goal, TrialInfo
+from detalign.storage.checkpoint.manifest import verify
+from detalign.storage.run_folder import TrialFolder
 from detalign.trial import run_trial
 from tests.support.plain import settings
 from tests.support.runs import on_ranks
@@ -37,7 +37,7 @@ class SlowStorage(LocalRuntime):
         if step == 2:
             threading.Event().wait(0.5)  # in which a save that did not wait would begin
             assert [path.name for path in self.scratch.glob("checkpoint-*")] == ["checkpoint-2"]
-        ranks.on_chief(lambda: self._upload(step))
+        ranks.on_rank_zero(lambda: self._upload(step))
         super().store(folder, step, keep)
 
     def _upload(self, step):

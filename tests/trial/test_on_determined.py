@@ -8,11 +8,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from detalign.checkpoint.manifest import read_manifest
 from detalign.entrypoints.main import main
 from detalign.models.scoring import CHUNK
 from detalign.runtime.cluster import read_experiment
 from detalign.sources import resolve
+from detalign.storage.checkpoint.manifest import read_manifest
 from tests.support.models import save_tiny_model
 from tests.support.runs import run_experiment, write_experiment, write_pairs
 from tests.support.standin_agent import det_cli, inside, run_container

@@ -15,10 +15,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from detalign.checkpoint.manifest import verify
 from detalign.errors import DetalignError, DivergedError, InputError
 from detalign.files import hash_file, read_json
-from detalign.run_folder import RunFolder, TrialFolder
+from detalign.storage.checkpoint.manifest import verify
+from detalign.storage.run_folder import RunFolder, TrialFolder
 from tests.support.models import save_tiny_model, small_tokenizer
 from tests.support.plain import (
     assert_same_run,

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from detalign.checkpoint.manifest import read_manifest
 from detalign.config.hyperparameters import parse_hyperparameters
 from detalign.errors import InputError
 from detalign.files import read_json
+from detalign.storage.checkpoint.manifest import read_manifest
 from detalign.training.checkpoints import check_resumable
 from tests.support.plain import (
     assert_same_run,
@@ -86,9 +86,9 @@ def test_two_ranks_give_one_process_update_and_figures(material, alone, tmp_path
 
 
 def _report_shares(hyperparameters, scratch, ask):
+    from detalign.distributed.shards import local_part, reshard
     from detalign.models.probe import choose_layout
     from detalign.models.scorer import Scorer
-    from detalign.models.shards import local_part, reshard
     from detalign.training.arguments import resolve, trainer_arguments
     from detalign.trial.setup import set_up
 

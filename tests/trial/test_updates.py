@@ -12,7 +12,7 @@ from transformers import Gemma3Config, Gemma3ForSequenceClassification
 from detalign.config.hyperparameters import parse_hyperparameters
 from detalign.files import read_json
 from detalign.metrics import validation_metrics
-from detalign.run_folder import TrialFolder
+from detalign.storage.run_folder import TrialFolder
 from tests.support.models import small_tokenizer, tiny_model
 from tests.support.oracle import trl_trainer
 from tests.support.plain import (

@@ -10,7 +10,7 @@ from detalign.cli.prefill import fill
 from detalign.terminal import notice, results, visible
 
 if TYPE_CHECKING:
-    from detalign.cache import Listing
+    from detalign.storage.cache import Listing
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Fill, list and prune the cache.")
 app.command()(fill)
@@ -31,8 +31,8 @@ def _describe(listing: "Listing") -> str:
 @app.command("list")
 def list_(cache_dir: CacheDir = None) -> None:
     """List the entries, the most recently used first."""
-    from detalign.cache import list_entries
     from detalign.config.hyperparameters import cache_folder
+    from detalign.storage.cache import list_entries
 
     root = cache_folder(cache_dir)
     listings = list_entries(root)
@@ -54,8 +54,8 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
     """Remove entries that were not used lately (for 30 days, by default). One that is being built stays."""
-    from detalign.cache import list_entries
     from detalign.config.hyperparameters import cache_folder
+    from detalign.storage.cache import list_entries
 
     size, removed = 0, []
     for listing in list_entries(cache_folder(cache_dir)):

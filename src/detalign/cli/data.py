@@ -26,11 +26,11 @@ def data(
     experiment = load_experiment(file, config or ())
     hp = experiment.first_trial()  # a mistake in the file shows before the slow imports
 
-    from detalign.data.display import show_examples, show_report
-    from detalign.data.dump import write_dump
     from detalign.data.prepare import model_limit, prepare
+    from detalign.data.report.display import show_examples, show_report
+    from detalign.data.report.dump import write_dump
     from detalign.data.split import examples_of
-    from detalign.data.tokenizer import load_tokenizer
+    from detalign.data.tokenize.tokenizer import load_tokenizer
     from detalign.fit.report import estimate_fit
     from detalign.models.load import load_config
     from detalign.sources import resolve

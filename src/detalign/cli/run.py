@@ -25,7 +25,7 @@ def run(
     from detalign.reports.closing import show_results
     from detalign.reports.page import write_page
     from detalign.reports.results import results_of_folder
-    from detalign.run_folder import RunFolder
+    from detalign.storage.run_folder import RunFolder
 
     experiment = load_experiment(file, config or ())
     for warning in check_experiment(experiment, for_cluster=False):

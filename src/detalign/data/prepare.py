@@ -6,15 +6,15 @@ from typing import Any
 
 from detalign.config.deepspeed import device_batch_size
 from detalign.config.hyperparameters import Hyperparameters
-from detalign.data.encoding import Recipe
 from detalign.data.examples import IndexedExamples
-from detalign.data.locate import locate
-from detalign.data.report import DataReport, build_report
+from detalign.data.read.locate import locate
+from detalign.data.report.summary import DataReport, build_report
 from detalign.data.split import MOST_HELD_OUT, Share, column, divide, examples_of, weigh
 from detalign.data.store import Store
 from detalign.data.stream import Stream
 from detalign.data.tally import Tally
-from detalign.data.template import ChatTemplate
+from detalign.data.tokenize.encoding import Recipe
+from detalign.data.tokenize.template import ChatTemplate
 from detalign.errors import InputError
 from detalign.records import Examples, ExampleStream
 

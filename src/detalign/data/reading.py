@@ -4,15 +4,15 @@ import itertools
 from typing import Any
 
 from detalign.config.hyperparameters import RowKind
-from detalign.data.columns import Layout, check_renamed, columns_line, find_layout, listing, normal
 from detalign.data.conversation import BrokenRow
-from detalign.data.encoding import Encoder, Outcome
-from detalign.data.formats import Row, place
-from detalign.data.layouts import WrongKind
+from detalign.data.layouts.columns import Layout, check_renamed, columns_line, find_layout, listing, normal
+from detalign.data.layouts.text import WrongKind
+from detalign.data.layouts.turns import MEDIA, is_null, is_transcript, refuse_media
 from detalign.data.limits import check_shape
-from detalign.data.locate import Part
-from detalign.data.token_rows import LAYOUTS
-from detalign.data.turns import MEDIA, is_null, is_transcript, refuse_media
+from detalign.data.read.formats import Row, place
+from detalign.data.read.locate import Part
+from detalign.data.tokenize.encoding import Encoder, Outcome
+from detalign.data.tokenize.token_rows import LAYOUTS
 from detalign.errors import InputError
 
 UNMARKED, TRAIN, HELD_OUT = 0, 1, 2

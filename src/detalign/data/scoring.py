@@ -7,10 +7,10 @@ from typing import Any
 
 from detalign.config.hyperparameters import cache_folder
 from detalign.config.sections import Source
-from detalign.data.cutting import Limits
-from detalign.data.encoding import Encoder, Recipe
-from detalign.data.locate import locate
+from detalign.data.read.locate import locate
 from detalign.data.reading import Reader
+from detalign.data.tokenize.encoding import Encoder, Recipe
+from detalign.data.tokenize.truncation import Limits
 from detalign.records import Example
 
 

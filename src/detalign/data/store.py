@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from detalign.cache import Entry
-from detalign.data.encoding import Encoder, Recipe
 from detalign.data.examples import DIGEST_SIZE, digest_of, lengths_of
-from detalign.data.formats import Row, place
-from detalign.data.locate import Part
 from detalign.data.parallel import ordered_map
+from detalign.data.read.formats import Row, place
+from detalign.data.read.locate import Part
 from detalign.data.reading import Reader
 from detalign.data.tally import Tally
-from detalign.data.tokenizer import tokenizer_fingerprint
+from detalign.data.tokenize.encoding import Encoder, Recipe
+from detalign.data.tokenize.tokenizer import tokenizer_fingerprint
 from detalign.files import hash_file, hash_value, read_json, write_json
 from detalign.records import Answer, Example
+from detalign.storage.cache import Entry
 from detalign.terminal import notice
 
 _CHUNK = 256

@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from detalign.data.encoding import Encoder
-from detalign.data.formats import Row
-from detalign.data.locate import Part
+from detalign.data.read.formats import Row
+from detalign.data.read.locate import Part
 from detalign.data.reading import HELD_OUT, TRAIN, Reader
 from detalign.data.split import LEAKED
+from detalign.data.tokenize.encoding import Encoder
 from detalign.errors import DetalignError, InputError
 from detalign.files import hash_value
 from detalign.records import Example

@@ -9,7 +9,7 @@ import torch
 from transformers import GenerationConfig
 
 from detalign.data.prepare import model_limit
-from detalign.data.tokenizer import stop_token_ids
+from detalign.data.tokenize.tokenizer import stop_token_ids
 from detalign.errors import InputError
 from detalign.inference.opening import Opened
 from detalign.terminal import notice, warn

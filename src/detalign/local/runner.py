@@ -18,9 +18,9 @@ from detalign.config.search_space import show_point, show_value
 from detalign.errors import DetalignError, InputError
 from detalign.local.devices import find_gpus, places_for
 from detalign.local.launch import Ask, Job, Place
-from detalign.run_folder import RunFolder
 from detalign.runtime.protocol import Goal, Runtime, TrialInfo
 from detalign.secrets import redact, redact_text
+from detalign.storage.run_folder import RunFolder
 from detalign.terminal import notice
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
 from detalign.config.sections import Lora
+from detalign.distributed.shards import gathered
 from detalign.errors import InputError
 from detalign.models.forward import is_reward_model
-from detalign.models.shards import gathered
 from detalign.sources import ModelSource
 from detalign.terminal import notice
 

@@ -11,9 +11,9 @@ from torch.nn.functional import dropout as drop
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from detalign.batch import PackedRow
+from detalign.distributed.sequence_parallel import SequenceGroup
 from detalign.models.flex import flex_attend
-from detalign.models.sequence_parallel import SequenceGroup
+from detalign.packing.batch import PackedRow
 
 PACKED = "detalign_packed"
 

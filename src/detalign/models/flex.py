@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from detalign.batch import PackedRow
+from detalign.packing.batch import PackedRow
 
 BLOCK = 128
 """Rows on CUDA are filled up to a multiple of this."""

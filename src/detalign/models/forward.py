@@ -19,10 +19,10 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from detalign.batch import Batch
+from detalign.distributed.sequence_parallel import SequenceGroup
 from detalign.models.attention import Packing, Witness
 from detalign.models.head import Head, chunked_head, read_log_softmax
-from detalign.models.sequence_parallel import SequenceGroup
+from detalign.packing.batch import Batch
 
 
 @dataclass(frozen=True)

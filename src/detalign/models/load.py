@@ -17,11 +17,11 @@ from transformers import (
 )
 from transformers.distributed import DistributedConfig
 
-from detalign import ranks
 from detalign.config.sections import ModelKwargs
+from detalign.distributed import ranks
+from detalign.distributed.placement import Placement, local_device
+from detalign.distributed.shards import gathered
 from detalign.errors import InputError
-from detalign.models.placement import Placement, local_device
-from detalign.models.shards import gathered
 from detalign.sources import ModelSource
 from detalign.terminal import notice, warn
 

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detalign import ranks
-from detalign.batch import PackedRow, sequences_of
+from detalign.distributed import ranks
 from detalign.errors import InputError
 from detalign.models import flex
 from detalign.models.attention import Rule, Witness, attend
 from detalign.models.forward import Layout, has_plain_head
 from detalign.models.scorer import Scorer
+from detalign.packing.batch import PackedRow, sequences_of
 from detalign.records import Answer, Example
 from detalign.terminal import notice
 

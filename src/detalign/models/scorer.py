@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from detalign.batch import Batch
+from detalign.distributed.placement import Placement
 from detalign.errors import DetalignError
 from detalign.models import flex
 from detalign.models.attention import PACKED, Witness
 from detalign.models.forward import Layout, Request, is_reward_model, transformer_of
 from detalign.models.head import Head
-from detalign.models.placement import Placement
+from detalign.packing.batch import Batch
 from detalign.records import Example
 
 

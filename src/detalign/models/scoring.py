@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from detalign import planning
+from detalign.distributed.placement import Placement
 from detalign.models.forward import accept_batches
-from detalign.models.placement import Placement
 from detalign.models.probe import choose_layout
 from detalign.models.scorer import Scorer
+from detalign.packing import planning
 from detalign.records import Example
 
 CHUNK = 64

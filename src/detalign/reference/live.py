@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from detalign import ranks
-from detalign.batch import Batch
+from detalign.distributed import ranks
+from detalign.distributed.shards import gathered, local_part, reshard
 from detalign.models.scorer import Scorer
-from detalign.models.shards import gathered, local_part, reshard
+from detalign.packing.batch import Batch
 from detalign.records import Example
 
 

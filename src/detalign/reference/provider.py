@@ -9,19 +9,19 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from detalign import ranks
-from detalign.batch import Batch
-from detalign.cache import Entry
 from detalign.config.hyperparameters import DpoHyperparameters
+from detalign.distributed import ranks
 from detalign.errors import DetalignError
 from detalign.files import hash_value
+from detalign.models.factory import ModelFactory
 from detalign.models.probe import choose_layout, tolerance
 from detalign.models.scorer import Scorer
-from detalign.models.start import Start
+from detalign.packing.batch import Batch
 from detalign.records import Example, Examples
 from detalign.reference import stored
 from detalign.reference.live import LiveScores
 from detalign.sources import ModelSource
+from detalign.storage.cache import Entry
 from detalign.terminal import notice
 
 ReferenceScores = Callable[[Sequence[int], Sequence[Example], Batch], Tensor]
@@ -37,14 +37,14 @@ class Reference:
     eval: ReferenceScores | None = None
 
 
-def _probed(model: Any, start: Start, max_length: int) -> Scorer:
+def _probed(model: Any, start: ModelFactory, max_length: int) -> Scorer:
     scorer = Scorer(model, start.placement)
     choose_layout(scorer, start.hp.packing, max_length, training=False)
     return scorer
 
 
 def precomputed(
-    start: Start,
+    start: ModelFactory,
     source: ModelSource,
     splits: Sequence[Examples],
     max_length: int,
@@ -53,7 +53,7 @@ def precomputed(
 ) -> Reference:
     """Loads the model only if the cache lacks a split, and frees it before the policy is loaded."""
     hp, placement = start.hp, start.placement
-    model_key = ranks.on_chief(source.fingerprint)  # by its files: in memory, ranks hold different bytes
+    model_key = ranks.on_rank_zero(source.fingerprint)  # by its files: in memory, ranks hold different bytes
     precision = [str(placement.weights_dtype), str(placement.compute_dtype), hp.quantization]
     scorer = functools.cache(lambda: _probed(start.reference(source), start, max_length))
     computed = False
@@ -63,7 +63,7 @@ def precomputed(
             scores.append(None)
             continue
         key = hash_value([_VERSION, model_key, len(start.tokenizer), precision, examples.fingerprint])
-        entry = Entry(hp.cache, "reference", ranks.on_chief(lambda: key))  # noqa: B023
+        entry = Entry(hp.cache, "reference", ranks.on_rank_zero(lambda: key))  # noqa: B023
         description: dict[str, object] = {"model": source.base_name, "examples": len(examples)}
         computed |= stored.fill(entry, examples, scorer, budget, should_stop, description)
         scores.append(stored.open_scores(entry))
@@ -77,7 +77,7 @@ def precomputed(
     return Reference("computed" if computed else "cached", *scores)
 
 
-def live(start: Start, source: ModelSource, policy: Any, scorer: Scorer, max_length: int) -> Reference:
+def live(start: ModelFactory, source: ModelSource, policy: Any, scorer: Scorer, max_length: int) -> Reference:
     hp = start.hp
     assert isinstance(hp, DpoHyperparameters)
     if hp.sync_ref_model:

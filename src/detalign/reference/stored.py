@@ -11,14 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from detalign import ranks
-from detalign.batch import Batch
-from detalign.cache import Entry
+from detalign.distributed import ranks
 from detalign.errors import DetalignError
 from detalign.files import write_atomically
 from detalign.models.scorer import Scorer
 from detalign.models.scoring import CHUNK, my_micro_batches
+from detalign.packing.batch import Batch
 from detalign.records import Example, Examples
+from detalign.storage.cache import Entry
 from detalign.terminal import notice, progress_bar
 
 _POLL_SECONDS = 0.5
@@ -51,7 +51,7 @@ def fill(
     """Makes sure that rank 0's cache has the entry. True if this trial computed any of it. All ranks must call it."""
     announced = False
     try:
-        while (state := ranks.on_chief(lambda: _claim(entry))) == "taken":
+        while (state := ranks.on_rank_zero(lambda: _claim(entry))) == "taken":
             if not announced:
                 notice("Waiting for another trial that is scoring the same reference.")
                 announced = True
@@ -61,7 +61,7 @@ def fill(
         if state == "complete":
             return False
         _score_what_is_left(entry, examples, scorer(), budget, should_stop)
-        ranks.on_chief(lambda: _writing(entry, lambda: _assemble(entry, description)))
+        ranks.on_rank_zero(lambda: _writing(entry, lambda: _assemble(entry, description)))
         return True
     finally:
         entry.unlock()
@@ -102,13 +102,13 @@ def _whole_chunks(entry: Entry) -> list[dict[str, NDArray]]:
 def _score_what_is_left(
     entry: Entry, examples: Examples, scorer: Scorer, budget: int, should_stop: Callable[[], object]
 ) -> None:
-    done = ranks.on_chief(lambda: sum(len(chunk["counts"]) for chunk in _whole_chunks(entry)))
+    done = ranks.on_rank_zero(lambda: sum(len(chunk["counts"]) for chunk in _whole_chunks(entry)))
     size = CHUNK * scorer.placement.data_ranks
     with progress_bar("Scoring the reference", len(examples), done) as advance:
         for start in range(done, len(examples), size):
             chunk = [examples[index] for index in range(start, min(start + size, len(examples)))]
             logps = _score(scorer, chunk, budget)
-            ranks.on_chief(lambda: _writing(entry, lambda: _write_chunk(entry, start, logps)))  # noqa: B023
+            ranks.on_rank_zero(lambda: _writing(entry, lambda: _write_chunk(entry, start, logps)))  # noqa: B023
             advance(start + len(chunk), "")
             if start + size < len(examples) and should_stop():
                 raise Interrupted
@@ -152,5 +152,5 @@ def open_scores(entry: Entry) -> StoredScores:
     def read(mode: str | None) -> list[NDArray]:
         return [np.load(entry.path / f"{name}.npy", mmap_mode=mode) for name in _FILES]  # type: ignore[arg-type]
 
-    seen = ranks.gather(not ranks.is_node_chief() or ranks.is_chief() or entry.is_complete())
-    return StoredScores(*(read("r") if all(seen) else ranks.on_chief(lambda: read(None))))
+    seen = ranks.gather(not ranks.is_local_rank_zero() or ranks.is_rank_zero() or entry.is_complete())
+    return StoredScores(*(read("r") if all(seen) else ranks.on_rank_zero(lambda: read(None))))

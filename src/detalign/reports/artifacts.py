@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from detalign.errors import InputError
-from detalign.run_folder import read_versioned
+from detalign.storage.run_folder import read_versioned
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from detalign.checkpoint.contents import is_artifact
 from detalign.config.experiment import Experiment, experiment_from, load_experiment
 from detalign.config.search_space import Point
 from detalign.errors import DetalignError
 from detalign.reports.artifacts import Artifacts, read_artifacts
-from detalign.run_folder import RunFolder
+from detalign.storage.checkpoint.contents import is_artifact
+from detalign.storage.run_folder import RunFolder
 from detalign.terminal import warn
 
 

@@ -13,8 +13,8 @@ from typing import Any
 import determined as det
 from determined.common.api import authentication, certs
 
-from detalign import ranks
 from detalign.config.searcher import parse_searcher
+from detalign.distributed import ranks
 from detalign.errors import DivergedError, InputError
 from detalign.runtime.cluster import FORMAT, OUTCOME, SIGN_OFF
 from detalign.runtime.determined_storage import CheckpointStorage
@@ -75,7 +75,7 @@ class DeterminedRuntime:
                 return "stopped"
             return "interrupted" if self._core.preempt.should_preempt(auto_ack=False) else None
 
-        return ranks.on_chief(verdict)
+        return ranks.on_rank_zero(verdict)
 
     @contextlib.contextmanager
     def restore(self) -> Iterator[Path | None]:
@@ -92,7 +92,7 @@ class DeterminedRuntime:
             if self._core:
                 self._core.checkpoint._report_checkpoint(uuid, sizes, {"steps_completed": step})
             self._stored_step = step
-        if ranks.is_node_chief() and folder.is_relative_to(self.scratch):
+        if ranks.is_local_rank_zero() and folder.is_relative_to(self.scratch):
             shutil.rmtree(folder, ignore_errors=True)
 
     def finish(self, outcome: Outcome) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 
 from determined.common import constants, storage
 
-from detalign import ranks
-from detalign.checkpoint.manifest import MANIFEST, has_manifest, list_files, verify
+from detalign.distributed import ranks
 from detalign.errors import DetalignError, InputError
+from detalign.storage.checkpoint.manifest import MANIFEST, has_manifest, list_files, verify
 
 
 class CheckpointStorage:
@@ -29,8 +29,8 @@ class CheckpointStorage:
 
     def upload(self, folder: Path) -> tuple[str, dict[str, int]]:
         """The new UUID and the size of each file. Of a path that several nodes hold, the first's is sent."""
-        name = ranks.on_chief(lambda: str(uuid.uuid4()))
-        sizes_by_rank = ranks.gather(_sizes(folder) if ranks.is_node_chief() else {})
+        name = ranks.on_rank_zero(lambda: str(uuid.uuid4()))
+        sizes_by_rank = ranks.gather(_sizes(folder) if ranks.is_local_rank_zero() else {})
         mine = set(sizes_by_rank[ranks.rank()]).difference(*sizes_by_rank[: ranks.rank()])
 
         def send() -> None:
@@ -46,7 +46,7 @@ class CheckpointStorage:
         try:
             ranks.together(send)
         except DetalignError:
-            ranks.on_chief(lambda: self._discard(name))
+            ranks.on_rank_zero(lambda: self._discard(name))
             raise
         return name, {path: size for sizes in reversed(sizes_by_rank) for path, size in sizes.items()}
 
@@ -67,7 +67,7 @@ class CheckpointStorage:
                 _verify(folder, name)
                 return folder
 
-            folders = ranks.together(lambda: fetch() if ranks.is_node_chief() else None)
+            folders = ranks.together(lambda: fetch() if ranks.is_local_rank_zero() else None)
             # A node's ranks are numbered in a row, its chief first.
             yield next(folder for folder in reversed(folders[: ranks.rank() + 1]) if folder)
             ranks.barrier()

@@ -12,13 +12,13 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from detalign import ranks
-from detalign.checkpoint.contents import copy_model
-from detalign.checkpoint.manifest import verify
+from detalign.distributed import ranks
 from detalign.errors import DetalignError, InputError
 from detalign.files import read_json
-from detalign.run_folder import TrialFolder
 from detalign.runtime.protocol import Group, Outcome, Stop, TrialInfo
+from detalign.storage.checkpoint.contents import copy_model
+from detalign.storage.checkpoint.manifest import verify
+from detalign.storage.run_folder import TrialFolder
 from detalign.terminal import warn
 
 TRIAL_ENV = "DETALIGN_TRIAL"
@@ -46,7 +46,7 @@ class LocalRuntime:
         self._interrupted = True
 
     def report(self, group: Group, step: int, metrics: Mapping[str, float]) -> None:
-        if not ranks.is_chief():
+        if not ranks.is_rank_zero():
             return
         earlier = self._rows.get((step, group))
         row = self._rows[step, group] = (earlier or {"step": step, "group": group}) | dict(metrics)
@@ -80,7 +80,7 @@ class LocalRuntime:
 
     @contextmanager
     def restore(self) -> Iterator[Path | None]:
-        step = ranks.on_chief(self._rewind)
+        step = ranks.on_rank_zero(self._rewind)
         yield None if step is None else self.folder.checkpoint(step)
 
     def _rewind(self) -> int | None:
@@ -114,7 +114,7 @@ class LocalRuntime:
 
     def store(self, folder: Path, step: int, keep: int | None = 1) -> None:
         ranks.barrier()
-        ranks.on_chief(functools.partial(self._store, folder, step, keep))
+        ranks.on_rank_zero(functools.partial(self._store, folder, step, keep))
 
     def _store(self, folder: Path, step: int, keep: int | None) -> None:
         target = self.folder.checkpoint(step)
@@ -144,7 +144,7 @@ class LocalRuntime:
         return {step for _, step in ordered[:1]} | ({trainers} if trainers else set())
 
     def finish(self, outcome: Outcome) -> None:
-        ranks.on_chief(functools.partial(self._finish, outcome))
+        ranks.on_rank_zero(functools.partial(self._finish, outcome))
 
     def _finish(self, outcome: Outcome) -> None:
         state = "completed" if outcome.state == "stopped" and self._at_max_time else outcome.state

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from detalign import ranks
 from detalign.config.combinations import check_trial
 from detalign.config.deepspeed import engine_settings, merged_training_args
 from detalign.config.hyperparameters import Hyperparameters
 from detalign.config.parallelism import fsdp_settings, parallelism
+from detalign.distributed import ranks
+from detalign.distributed.placement import Placement, join_ranks, local_device
+from detalign.distributed.sequence_parallel import SequenceGroup
 from detalign.errors import InputError
-from detalign.models.placement import Placement, join_ranks, local_device
-from detalign.models.sequence_parallel import SequenceGroup
 from detalign.terminal import warn
 
 # The schedule, the planner, the placement and the runtime act on these in the Trainer's stead.

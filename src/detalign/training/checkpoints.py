@@ -7,11 +7,11 @@ import torch
 from transformers import TrainerState
 from transformers.distributed.checkpoint import load_optimizer_distributed, save_optimizer_distributed
 
-from detalign import ranks
-from detalign.checkpoint.manifest import Manifest, read_manifest
+from detalign.distributed import ranks
+from detalign.distributed.shards import local_part, reshard
 from detalign.errors import DivergedError, InputError
 from detalign.files import read_json, write_json
-from detalign.models.shards import local_part, reshard
+from detalign.storage.checkpoint.manifest import Manifest, read_manifest
 from detalign.training.trainer import AlignmentTrainer, Tally
 
 _TALLY = "detalign-progress.json"
@@ -60,9 +60,9 @@ def complete(folder: Path, trainer: AlignmentTrainer) -> None:
         raise DivergedError(f"The weights are not finite after step {step}.")
     if trainer.placement.split.uses_dtensors:
         save_optimizer_distributed(trainer.model, trainer.optimizer.optimizer, str(folder / _SPLIT_OPTIMIZER))
-        if ranks.is_chief():
+        if ranks.is_rank_zero():
             torch.save(trainer.lr_scheduler.state_dict(), folder / _SCHEDULER)
-    if ranks.is_chief():
+    if ranks.is_rank_zero():
         write_json(folder / _TALLY, dataclasses.asdict(trainer.tally))
 
 

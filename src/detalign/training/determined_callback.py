@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from detalign import ranks
-from detalign.checkpoint.manifest import Manifest
+from detalign.distributed import ranks
 from detalign.errors import InputError
 from detalign.runtime.determined import open_runtime
 from detalign.runtime.protocol import Outcome
+from detalign.storage.checkpoint.manifest import Manifest
 from detalign.training.handover import hand_over
 from detalign.training.runtime_callback import RuntimeCallback
 

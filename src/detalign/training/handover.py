@@ -7,17 +7,17 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from detalign import ranks
-from detalign.checkpoint.manifest import Manifest, hash_files, write_manifest
+from detalign.distributed import ranks
 from detalign.runtime.protocol import Runtime
+from detalign.storage.checkpoint.manifest import Manifest, hash_files, write_manifest
 
 
 def hand_over(runtime: Runtime, folder: Path, manifest: Manifest, keep: int | None = 1) -> None:
     """Adds the manifest, without which a folder is no checkpoint. Each rank calls it once it has written its part."""
     ranks.barrier()
-    nodes = ranks.gather(hash_files(folder) if ranks.is_node_chief() else {})
+    nodes = ranks.gather(hash_files(folder) if ranks.is_local_rank_zero() else {})
     files = {path: digest for node in reversed(nodes) for path, digest in node.items()}  # the lowest rank's is stored
-    ranks.on_chief(lambda: write_manifest(folder, dataclasses.replace(manifest, files=files)))
+    ranks.on_rank_zero(lambda: write_manifest(folder, dataclasses.replace(manifest, files=files)))
     runtime.store(folder, manifest.step, keep)
 
 

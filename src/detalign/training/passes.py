@@ -9,13 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from detalign import metrics, planning
-from detalign.batch import Batch
+from detalign import metrics
 from detalign.config.hyperparameters import DpoHyperparameters, Hyperparameters, RmHyperparameters
 from detalign.losses.objectives import BradleyTerry, Figures, Objective, Paired, Supervised, Unpaired
 from detalign.models.head import Head
 from detalign.models.scorer import Scorer
 from detalign.models.scoring import CHUNK, my_micro_batches
+from detalign.packing import planning
+from detalign.packing.batch import Batch
 from detalign.records import Example, Examples
 from detalign.reference.provider import Reference, ReferenceScores
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from detalign.distributed.shards import reshard
 from detalign.models.scorer import Scorer
-from detalign.models.shards import reshard
 from detalign.records import Examples
 
 _PROMPTS_AT_ONCE = 4

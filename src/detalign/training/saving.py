@@ -8,10 +8,10 @@ from typing import Any
 
 from peft import PeftModel
 
-from detalign import ranks
+from detalign.distributed import ranks
+from detalign.distributed.placement import Placement
+from detalign.distributed.shards import whole_weights
 from detalign.models.forward import transformer_of
-from detalign.models.placement import Placement
-from detalign.models.shards import whole_weights
 
 
 def save_model(model: Any, tokenizer: Any, placement: Placement, folder: Path, with_full_weights: bool) -> None:
@@ -22,7 +22,7 @@ def save_model(model: Any, tokenizer: Any, placement: Placement, folder: Path, w
     with_weights = adapter or with_full_weights or not zero3
     sharded = zero3 or placement.split.uses_dtensors
     state = whole_weights(model, trained_only=adapter) if sharded and with_weights else None
-    if not ranks.is_chief():
+    if not ranks.is_rank_zero():
         return
     with _as_published(inner):
         if adapter:

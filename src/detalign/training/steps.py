@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from detalign import planning
+from detalign.distributed.placement import Placement
 from detalign.losses.mismatch import with_answer_of
-from detalign.models.placement import Placement
+from detalign.packing import planning
 from detalign.records import Example, Examples, ExampleStream
 
 

@@ -7,9 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from detalign import ranks
-from detalign.checkpoint.manifest import Manifest
 from detalign.config.hyperparameters import DpoHyperparameters
+from detalign.distributed import ranks
 from detalign.errors import DetalignError, InputError, suggest
 from detalign.metrics import validation_metrics
 from detalign.models.forward import compile_layers
@@ -19,6 +18,7 @@ from detalign.records import ExampleStream
 from detalign.reference import live, provider
 from detalign.reports.wandb_run import WandbRun
 from detalign.runtime.protocol import Runtime
+from detalign.storage.checkpoint.manifest import Manifest
 from detalign.terminal import notice, progress_bar
 from detalign.training import callbacks, checkpoints, samples
 from detalign.training.artifacts import FOLDER, Artifacts
@@ -170,7 +170,7 @@ class Attempt:
         for sample, text in zip(self.artifacts.samples, answers, strict=True):
             sample["after"] = text
         self.artifacts.trial["peak_memory"] = self.scorer.placement.peak_memory()
-        if ranks.is_chief():
+        if ranks.is_rank_zero():
             self.artifacts.write(folder, trainer.predictions, trainer.held_out, trainer.processing_class)
             for file in self._processor_files:
                 shutil.copyfile(file, folder / file.name)

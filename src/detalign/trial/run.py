@@ -9,9 +9,8 @@ from typing import Any
 
 import yaml
 
-from detalign import ranks
-from detalign.checkpoint.manifest import Manifest, read_manifest
 from detalign.config.hyperparameters import Hyperparameters, Method, parse_hyperparameters
+from detalign.distributed import ranks
 from detalign.errors import DivergedError
 from detalign.files import hash_value
 from detalign.fit.report import estimate_fit
@@ -19,6 +18,7 @@ from detalign.reference.stored import Interrupted
 from detalign.reports.samples import show_samples
 from detalign.reports.wandb_run import WandbRun
 from detalign.runtime.protocol import Outcome, Runtime, Stop
+from detalign.storage.checkpoint.manifest import Manifest, read_manifest
 from detalign.terminal import notice, warn
 from detalign.training import checkpoints
 from detalign.training.arguments import resolve, trainer_arguments
@@ -36,7 +36,7 @@ def run_trial(method: Method, runtime: Runtime) -> None:
         resumed = restoring.enter_context(runtime.restore())
         setup = set_up(hp, args, placement, day=read_manifest(resumed).settings.get("day") if resumed else None)
         schedule = make_schedule(args, setup.steps_per_epoch, runtime.info.goal, held_out=len(setup.held_out) > 0)
-        wandb = _announce(setup, schedule, runtime) if ranks.is_chief() else None
+        wandb = _announce(setup, schedule, runtime) if ranks.is_rank_zero() else None
         outcome = None
         try:
             outcome = _train(setup, runtime, schedule, wandb, resumed, release_checkpoint=restoring.close)
@@ -87,7 +87,7 @@ def _train(
         return None
 
     stop, step = attempt.runtime_callback.stop, attempt.trainer.state.global_step
-    if stop != "interrupted" and ranks.is_chief() and attempt.artifacts.samples:
+    if stop != "interrupted" and ranks.is_rank_zero() and attempt.artifacts.samples:
         show_samples(attempt.artifacts.samples)
     if peak := attempt.artifacts.trial.get("peak_memory"):
         notice(f"Peak memory: {peak / 2**30:.1f} GiB a device.")
@@ -101,7 +101,7 @@ def _outcome(setup: Setup, stop: Stop | None, step: int, tally: Tally) -> Outcom
 
 def _describe(setup: Setup, runtime: Runtime) -> Manifest:
     source = setup.start.source
-    models = ranks.on_chief(lambda sources=(source, setup.reference_source): [s.fingerprint() for s in sources])  # type: ignore[misc]
+    models = ranks.on_rank_zero(lambda sources=(source, setup.reference_source): [s.fingerprint() for s in sources])  # type: ignore[misc]
     return Manifest(
         step=0,
         method=setup.hp.method,

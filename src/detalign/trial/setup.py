@@ -12,15 +12,16 @@ from typing import Any
 import numpy as np
 import transformers
 
-from detalign import ranks, sources
+from detalign import sources
 from detalign.config.hyperparameters import DpoHyperparameters, Hyperparameters
 from detalign.data.prepare import model_limit, prepare
-from detalign.data.tokenizer import load_tokenizer, stop_token_ids
+from detalign.data.tokenize.tokenizer import load_tokenizer, stop_token_ids
+from detalign.distributed import ranks
+from detalign.distributed.placement import Placement
 from detalign.errors import InputError
 from detalign.losses.mismatch import Mismatched
+from detalign.models.factory import ModelFactory
 from detalign.models.load import load_config
-from detalign.models.placement import Placement
-from detalign.models.start import Start
 from detalign.records import Example, Examples, ExampleStream
 from detalign.reference import provider
 from detalign.secrets import redact
@@ -36,7 +37,7 @@ class Setup:
     hp: Hyperparameters
     args: dict[str, Any]
     """`training_args`, with the defaults filled in."""
-    start: Start
+    start: ModelFactory
     config: Any
     max_length: int
     train: Examples | ExampleStream
@@ -99,7 +100,7 @@ class Setup:
 
 
 def _resolve(name: str, hp: Hyperparameters, revision: str | None, base: str | None = None) -> ModelSource:
-    return ranks.node_chief_first(lambda: sources.resolve(name, hp.cache, revision, base))
+    return ranks.local_rank_zero_first(lambda: sources.resolve(name, hp.cache, revision, base))
 
 
 def _own_tokenizer(source: ModelSource, hp: Hyperparameters) -> Any:
@@ -118,15 +119,15 @@ def _starting_source(hp: Hyperparameters) -> ModelSource:
 
 
 def _quieten_libraries() -> None:
-    if not progress.is_terminal or not ranks.is_chief():
+    if not progress.is_terminal or not ranks.is_rank_zero():
         transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed")  # at DeepSpeed's calls
-    if not ranks.is_chief():
+    if not ranks.is_rank_zero():
         warnings.simplefilter("ignore")
 
 
 def set_up(hp: Hyperparameters, args: dict[str, Any], placement: Placement, day: str | None = None) -> Setup:
-    day = day or ranks.on_chief(lambda: datetime.date.today().isoformat())
+    day = day or ranks.on_rank_zero(lambda: datetime.date.today().isoformat())
     _quieten_libraries()
     source = _starting_source(hp)
     config = load_config(source, hp.model_kwargs)
@@ -134,7 +135,7 @@ def set_up(hp: Hyperparameters, args: dict[str, Any], placement: Placement, day:
         placement.sequence_group.check_heads(config.get_text_config().num_attention_heads)
     tokenizer = load_tokenizer(hp, source)
     limit = model_limit(config)
-    data = ranks.node_chief_first(lambda: prepare(hp, tokenizer, limit, day))
+    data = ranks.local_rank_zero_first(lambda: prepare(hp, tokenizer, limit, day))
     if len(set(ranks.gather((data.train.fingerprint, data.eval.fingerprint)))) > 1:
         raise InputError("The nodes of this trial read different data or tokenizers. Give all of them the same files.")
     notice(data.report.summary())
@@ -144,7 +145,9 @@ def set_up(hp: Hyperparameters, args: dict[str, Any], placement: Placement, day:
     if hp.row_kind == "unpaired":
         held_out = Mismatched(held_out, max_length)
         train = train if isinstance(train, ExampleStream) else Mismatched(train, max_length)
-    start = Start(hp, source, tokenizer, stop_token_ids(tokenizer), placement, learns_tokens=False, seed=args["seed"])
+    start = ModelFactory(
+        hp, source, tokenizer, stop_token_ids(tokenizer), placement, learns_tokens=False, seed=args["seed"]
+    )
     setup = Setup(hp, args, start, config, max_length, train, held_out, data.report.as_json(), day)
     if hp.lora and _has_unlearnt_tokens(setup):
         notice("The data has chat tokens that this model never learnt, so the adapter trains the embeddings too.")

@@ -1,0 +1,1 @@
+"""What `detalign data` shows and writes."""

@@ -1,0 +1,114 @@
+"""The data report as a person reads it. Users' text goes in as `Text`, so no markup in it is obeyed."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich.text import Text
+
+from detalign.data.report.summary import DataReport, counted
+from detalign.records import Example
+from detalign.terminal import visible
+
+_BAR = 30
+_ROWS_SHOWN = 5
+_LONGEST_PIECE = 600
+TRAINED = ("⟦", "⟧")
+
+
+def _line(text: str, style: str = "") -> Text:
+    return Text(visible(text), style)
+
+
+def _heading(text: str) -> Text:
+    return Text(f"\n{text}", "bold")
+
+
+def show_report(report: DataReport) -> Iterator[Text]:
+    yield Text("Sources", "bold")
+    for source in report.sources:
+        weight = f", weight {source['weight']:g}" if source["weight"] != 1 else ""
+        yield _line(f"  {source['name']}", "cyan")
+        columns = [theirs if ours == theirs else f"{theirs} as {ours}" for ours, theirs in source["columns"].items()]
+        yield _line(f"    layout: {source['layout']} ({', '.join(columns)})")
+        if source["unused_columns"]:
+            yield _line(f"    not used: {', '.join(source['unused_columns'])}")
+        yield _line(
+            f"    {counted(source['rows_read'], 'row')}: {source['train']:,} to train on, "
+            f"{source['eval']:,} held out{weight}"
+        )
+    if report.streaming:
+        yield _line("  The data is streamed, so this report covers only the first rows of each source.")
+
+    yield _heading("Rows")
+    yield _line(
+        f"  {report.rows_read:,} read; {counted(report.train, 'example')} to train on, {report.eval:,} held out, "
+        f"{sum(report.dropped.values()):,} dropped"
+    )
+    yield from _tally(report.dropped, report.dropped_rows, "dropped: ", "red")
+    yield _line(
+        f"  Repeats: {report.repeats:,}. Contradictions: {report.contradictions:,}. "
+        f"Training prompts shared with the held-out set: {report.shared_prompts:,}."
+    )
+    yield from _tally(report.findings, report.finding_rows, "", "yellow")
+    if report.longer_wins is not None:
+        best = max(report.longer_wins, 1 - report.longer_wins)
+        yield _line(f"  The longer answer wins {report.longer_wins:.0%} of the pairs; length alone scores {best:.0%}.")
+    if report.desirable is not None:
+        yield _line(f"  Labelled desirable: {report.desirable:,}.")
+
+    yield _heading(f"Lengths in tokens, before the limits (max_length {report.max_length:,})")
+    for side, lengths in report.lengths.items():
+        yield from _histogram(side, lengths)
+    yield _line(f"  {report.cut_sentence()}")
+
+    tokens = report.tokens
+    yield _heading("Tokens in one epoch")
+    yield _line(
+        f"  {tokens['trained']:,} are trained. Packed, at most {tokens['packed']:,} are computed; padded in batches of "
+        f"{tokens['batch_size']}, {tokens['padded']:,}. Packing saves {1 - tokens['packed'] / tokens['padded']:.0%}."
+    )
+    for warning in report.warnings:
+        yield _line(f"\n{warning}", "yellow")
+
+
+def _tally(counts: dict[str, int], rows: dict[str, list[str]], prefix: str, style: str) -> Iterator[Text]:
+    for what, count in counts.items():
+        yield _line(f"  {count:>7,}  {prefix}{what}", style)
+        for place in rows[what][:_ROWS_SHOWN]:
+            yield _line(f"           {place}", "dim")
+        if len(rows[what]) > _ROWS_SHOWN:
+            yield _line("           ... (--json lists more)", "dim")
+
+
+def _histogram(side: str, lengths: dict[str, Any]) -> Iterator[Text]:
+    yield _line(f"  {side}: median {lengths['median']:,}, 95% within {lengths['p95']:,}, longest {lengths['max']:,}")
+    for edge, count in zip(lengths["edges"], lengths["counts"], strict=True):
+        bar = "█" * -(-_BAR * count // max(lengths["counts"]))
+        yield Text.assemble(f"    up to {edge:>7,} ", (bar, "cyan"), f" {count:,}")
+
+
+def show_examples(examples: Sequence[Example], tokenizer: Any, reward: bool) -> Iterator[Text]:
+    what = "The scored answer is" if reward else "Trained tokens are"
+    yield _heading(f"Examples as the model sees them. {what} in colour, between {' and '.join(TRAINED)}.")
+    for example in examples:
+        label = {None: "", True: ", desirable", False: ", undesirable"}[example.label]
+        yield _line(f"\n{example.origin}{label}", "cyan")
+        text = _line(_shortened(tokenizer.decode(example.prompt.tolist())), "dim")
+        for name, answer in zip(("chosen", "rejected"), example.answers, strict=False):
+            if len(example.answers) == 2:
+                text = Text.assemble(text, "\n", (f"{name}: ", "bold"))
+            colour = "red" if name == "rejected" or example.label is False else "green"
+            tokens = zip(answer.weights.tolist(), answer.ids.tolist(), strict=True)
+            for weight, run in itertools.groupby(tokens, key=lambda token: token[0]):
+                said = visible(_shortened(tokenizer.decode([token for _, token in run])))
+                marked = said.join(TRAINED) + (f"(weight {weight:g})" if weight != 1 else "")
+                text = Text.assemble(text, (marked, colour) if weight else (said, "dim"))
+        yield text
+
+
+def _shortened(text: str) -> str:
+    half = _LONGEST_PIECE // 2
+    if len(text) <= _LONGEST_PIECE + 50:
+        return text
+    return f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"

@@ -1,0 +1,53 @@
+"""Writing every example as a row of token ids, which is itself a dataset."""
+
+import json
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from detalign.config.hyperparameters import RowKind
+from detalign.data.split import Share
+from detalign.data.tokenize.token_rows import write_token_row
+from detalign.errors import InputError
+
+
+def write_dump(path: Path, shares: list[Share], kind: RowKind) -> None:
+    read = (Path(file) for share in shares for file in share.stored.part.files if "://" not in file)
+    if path.exists() and any(path.samefile(file) for file in read):
+        raise InputError(f"--dump {path} is one of the experiment's own data files. Name another.")
+    if path.is_dir():
+        raise InputError(f"--dump {path} is a folder. Name a file, such as {path / 'dump.jsonl'}.")
+    aside = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with aside.open("w") as file:
+                file.writelines(json.dumps(row) + "\n" for row in _rows(shares, kind))
+            aside.replace(path)
+        finally:
+            aside.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write --dump {path}: {error.strerror}. Name another place.") from None
+
+
+def _rows(shares: list[Share], kind: RowKind) -> Iterator[dict[str, Any]]:
+    lists = 0
+    for share in shares:
+        groups = share.stored.records["group"]
+        ranked = np.zeros(len(groups), bool)
+        ranked[1:] = groups[1:] == groups[:-1]
+        ranked[:-1] |= ranked[1:]
+        # A `weight` above 1 adds passes over the source, which follow the first.
+        first_pass, held_out, last = len(np.unique(share.train)), set(share.eval.tolist()), len(groups)
+        for index in np.concatenate([np.union1d(share.train[:first_pass], share.eval), share.train[first_pass:]]):
+            row = {"split": "eval" if index in held_out else "train"}
+            row |= write_token_row(share.stored.example(index), kind)
+            if ranked[index]:
+                lists += bool(index <= last or groups[index] != groups[last])
+                yield row | {"group": lists}
+            else:
+                yield row
+            last = index

@@ -1,0 +1,175 @@
+"""The facts about a trial's data, as JSON and in a few lines."""
+
+import itertools
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from detalign.data.split import LEAKED, Share, column
+from detalign.data.tally import SHOWN, Tally
+from detalign.data.tokenize.encoding import Recipe
+
+
+@dataclass
+class DataReport:
+    kind: str
+    max_length: int
+    streaming: bool
+    """If so, all figures describe the first rows of each source."""
+    sources: list[dict[str, Any]]
+    rows_read: int
+    train: int
+    eval: int
+    dropped: dict[str, int]
+    dropped_rows: dict[str, list[str]]
+    repeats: int
+    contradictions: int
+    shared_prompts: int
+    """Training examples with a held-out prompt. They are dropped, unless a dump marks them for training."""
+    findings: dict[str, int]
+    finding_rows: dict[str, list[str]]
+    lengths: dict[str, dict[str, Any]]
+    cut: dict[str, int]
+    longer_wins: float | None
+    """The share of pairs whose chosen answer has more tokens, equal lengths counting half."""
+    desirable: int | None
+    tokens: dict[str, int]
+    """For one epoch of training: those that are trained, and those computed in each layout."""
+    warnings: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        return {"format": 1} | asdict(self)
+
+    def summary(self) -> str:
+        rows = f"the first {self.rows_read:,} rows of a stream" if self.streaming else counted(self.rows_read, "row")
+        lines = [
+            f"Data: {rows} gave {counted(self.train, 'example')} to train on and {self.eval:,} held out; "
+            f"{sum(self.dropped.values()):,} dropped."
+        ]
+        lines += [f"  dropped {count:,}: {_with_rows(why, self.dropped_rows)}" for why, count in self.dropped.items()]
+        if self.cut["prompts"] or self.cut["answers"]:
+            lines.append(f"  {self.cut_sentence()}")
+        if self.longer_wins is not None:
+            lines.append(f"  The chosen answer is the longer in {self.longer_wins:.0%} of the pairs.")
+        lines += [f"  note, {count:,}: {_with_rows(what, self.finding_rows)}" for what, count in self.findings.items()]
+        return "\n".join(lines + [f"  {warning}" for warning in self.warnings])
+
+    def cut_sentence(self) -> str:
+        cut = self.cut
+        return (
+            f"The limits cut {counted(cut['prompts'], 'prompt')} by {counted(cut['prompt_tokens'], 'token')}, "
+            f"and {counted(cut['answers'], 'answer')} by {counted(cut['answer_tokens'], 'token')}."
+        )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _with_rows(what: str, rows: dict[str, list[str]]) -> str:
+    return f"{what} (first at {rows[what][0]})"
+
+
+def build_report(
+    shares: list[Share], recipe: Recipe, dropped: Tally, batch_size: int, streaming: bool, warnings: list[str]
+) -> DataReport:
+    # Each example once, whatever the weight of its source.
+    kept = [Share(share.stored, share.role, train=_distinct(share)) for share in shares]
+    lengths, uncut = (column(kept, "train", name).astype(np.int64) for name in ("lengths", "uncut"))
+    labels, keys = column(kept, "train", "label"), column(kept, "train", "answer_keys")
+    paired = recipe.kind == "paired"
+
+    findings = Tally()
+    for share in shares:
+        findings.merge(share.stored.notes)
+    # The odd factor makes the order of the two answers count.
+    forward, backward = (keys[:, a] * np.uint64(0x9E3779B97F4A7C15) + keys[:, 1 - a] for a in (0, 1))
+    if recipe.kind == "unpaired":
+        forward, backward = keys[:, 0] + (labels == 1), keys[:, 0] + (labels != 1)
+    repeated = np.ones(len(keys), bool)
+    repeated[np.unique(forward, return_index=True)[1]] = False
+    contradicted = np.isin(forward, backward) & (recipe.kind != "supervised")
+    opposite = "another pair ranks the same answers the other way" if paired else "the same answer has both labels"
+    for what, found in (("repeats an earlier example, and is kept", repeated), (opposite, contradicted)):
+        findings.add(what, _places(kept, found), int(found.sum()))
+    shared = np.isin(column(shares, "train", "prompt_key"), column(shares, "eval", "prompt_key"))
+    findings.add("marked for training, though its prompt is held out too", _places(shares, shared), int(shared.sum()))
+
+    lost = uncut - lengths
+    sides = {"prompt": 0, "chosen": 1, "rejected": 2} if paired else {"prompt": 0, "answer": 1}
+    return DataReport(
+        kind=recipe.kind,
+        max_length=recipe.limits.total,
+        streaming=streaming,
+        sources=[_source(share) for share in shares],
+        rows_read=sum(share.stored.rows_read for share in shares),
+        train=sum(len(share.train) for share in shares),
+        eval=sum(len(share.eval) for share in shares),
+        dropped=dropped.counts,
+        dropped_rows=dropped.rows,
+        repeats=int(repeated.sum()),
+        contradictions=int(contradicted.sum()),
+        shared_prompts=dropped.counts.get(LEAKED, 0) + int(shared.sum()),
+        findings=findings.counts,
+        finding_rows=findings.rows,
+        lengths={name: _histogram(uncut[:, side]) for name, side in sides.items()},
+        cut={
+            "prompts": int(np.count_nonzero(lost[:, 0])),
+            "prompt_tokens": int(lost[:, 0].sum()),
+            "answers": int(np.count_nonzero(lost[:, 1:])),
+            "answer_tokens": int(lost[:, 1:].sum()),
+        },
+        longer_wins=float(np.sign(lengths[:, 1] - lengths[:, 2]).mean() + 1) / 2 if paired else None,
+        desirable=int((labels == 1).sum()) if recipe.kind == "unpaired" else None,
+        tokens=_tokens(shares, batch_size),
+        warnings=warnings,
+    )
+
+
+def _distinct(share: Share) -> Any:
+    kept = np.zeros(len(share.stored.records), bool)
+    kept[share.train] = kept[share.eval] = True
+    return np.flatnonzero(kept)
+
+
+def _places(shares: list[Share], found: Any) -> list[str]:
+    ends = np.cumsum([len(share.train) for share in shares])
+    each = (share.places(share.train[mine]) for share, mine in zip(shares, np.split(found, ends), strict=False))
+    return list(itertools.islice(itertools.chain.from_iterable(each), SHOWN))
+
+
+def _source(share: Share) -> dict[str, Any]:
+    stored = share.stored
+    return {
+        "name": stored.part.name,
+        "layout": stored.layout["name"],
+        "columns": stored.layout["columns"],
+        "unused_columns": stored.layout["unused"],
+        "rows_read": stored.rows_read,
+        "train": len(share.train),
+        "eval": len(share.eval),
+        "weight": stored.part.source.weight,
+    }
+
+
+def _histogram(lengths: Any) -> dict[str, Any]:
+    """`counts[i]` have more tokens than `edges[i - 1]`, and at most `edges[i]`."""
+    powers = np.ceil(np.log2(np.maximum(lengths, 8))).astype(np.int64)
+    return {
+        "median": int(np.median(lengths)),
+        "p95": int(np.percentile(lengths, 95)),
+        "max": int(lengths.max()),
+        "edges": [2**power for power in range(powers.min(), powers.max() + 1)],
+        "counts": np.bincount(powers - powers.min()).tolist(),
+    }
+
+
+def _tokens(shares: list[Share], batch_size: int) -> dict[str, int]:
+    lengths = column(shares, "train", "lengths").astype(np.int64)
+    sequences = 2 if lengths[:, 2].any() else 1
+    widths = np.random.default_rng(0).permutation(lengths[:, 0] + lengths[:, 1:].max(axis=1))
+    starts = np.arange(0, len(widths), batch_size)
+    padded = sequences * np.maximum.reduceat(widths, starts) @ np.diff([*starts, len(widths)])
+    trained = column(shares, "train", "trained").sum(dtype=np.int64)
+    return {"trained": int(trained), "packed": int(lengths.sum()), "padded": int(padded), "batch_size": batch_size}

@@ -1,0 +1,222 @@
+"""One row as examples: read, rendered, tokenized and cut."""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from detalign.config.hyperparameters import Hyperparameters, RowKind
+from detalign.data.conversation import BLANK_ANSWER, Conversation, Turn, Unusable
+from detalign.data.layouts.text import read_conversation
+from detalign.data.tokenize.sequences import NOTHING_TRAINED, Sequences
+from detalign.data.tokenize.spans import Renderer
+from detalign.data.tokenize.template import ChatTemplate
+from detalign.data.tokenize.token_rows import LAYOUTS, read_token_row
+from detalign.data.tokenize.truncation import Limits, cut_answer, cut_prompt
+from detalign.records import Answer, Example, Ids
+
+EQUAL = "chosen and rejected are equal"
+EQUAL_ONCE_CUT = "chosen and rejected are equal once cut"
+SPECIAL_TOKENS = "the text holds special tokens of the model, which it will read as such"
+JOINED_SYSTEM = "the template takes no system turn there, so its text joins the user's turn"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All the settings that decide a row's examples."""
+
+    kind: RowKind
+    limits: Limits
+    train_on: str = "assistant"
+    reward: bool = False
+    scoring: bool = False
+    """One pair for each row, even where it teaches nothing."""
+    day: str | None = None
+    """Today's date, for a template that prints it."""
+
+    @classmethod
+    def of(cls, hp: Hyperparameters, model_limit: int | None) -> "Recipe":
+        limits = Limits(hp.length_limit(model_limit), hp.max_prompt_length, hp.max_target_length)
+        return cls(hp.row_kind, limits, getattr(hp, "train_on", "assistant"), hp.method == "rm")
+
+
+@dataclass
+class Made:
+    example: Example
+    uncut: Sequence[int]
+    """The lengths of the prompt and of each answer before the limits."""
+    answer_keys: Sequence[int]
+    """Hashes of each answer with all that it answers, to find repeats and contradictions."""
+
+
+@dataclass
+class Outcome:
+    made: list[Made] = field(default_factory=list)
+    prompt_key: int = 0
+    """A hash of the prompt's text, which no tokenizer or limit changes."""
+    dropped: list[str] = field(default_factory=list)
+    notes: set[str] = field(default_factory=set)
+
+
+def _key(*values: Any) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(values).encode(errors="replace"), digest_size=8).digest())
+
+
+def _said(turns: list[Turn]) -> list[Any]:
+    return [(turn.role, turn.content.strip(), turn.extra.get("tool_calls")) for turn in turns]
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self._template = ChatTemplate(tokenizer, recipe.day)
+        self._sequences = Sequences(tokenizer)
+        text = self._sequences.text
+        self._bos, self._eos, self._vocabulary = tokenizer.bos_token_id, tokenizer.eos_token_id, len(tokenizer)
+        self._writes_bos = text.encode(self._template.sample())[:1] == [self._bos]
+        self._sanitizes = getattr(tokenizer, "sanitize_control_tokens", False)
+        self._generation_prompt = len(text.after("\n0", self._template.generation_prompt))
+        self._eos_text = tokenizer.eos_token
+        self._end_ids = {self._eos, *text.encode(self._template.end_of_turn)[-1:]}
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+
+    def encode(self, layout: str, row: dict[str, Any]) -> Outcome:
+        """Raises BrokenRow. A row that is merely unusable gives an outcome that says why."""
+        outcome = Outcome()
+        try:
+            if layout in LAYOUTS:
+                self._token_row(layout, row, outcome)
+            else:
+                self._conversation(read_conversation(layout, row, self.recipe.kind), outcome)
+        except Unusable as reason:
+            return Outcome(prompt_key=outcome.prompt_key, dropped=[str(reason)])
+        return outcome
+
+    def _token_row(self, layout: str, row: dict[str, Any], outcome: Outcome) -> None:
+        example = read_token_row(layout, row, self.recipe.kind, self.recipe.limits, self._vocabulary)
+        prompt, answers = example.prompt.tolist(), [answer.ids.tolist() for answer in example.answers]
+        if len(answers) == 2 and answers[0] == answers[1] and not self.recipe.scoring:
+            raise Unusable(EQUAL)
+        if self.recipe.kind == "supervised" and example.label is not None:
+            self._check_desirable(example.label)
+            example = replace(example, label=None)
+        if prompt[:2] == [self._bos] * 2:
+            outcome.notes.add("the ids start with two BOS tokens")
+        elif self._writes_bos and prompt[0] != self._bos:
+            outcome.notes.add("the ids do not start with BOS")
+        for ids in answers:
+            if ids[-2:] == [self._eos] * 2:
+                outcome.notes.add("an answer's ids end with two EOS tokens")
+            elif self._end_ids.isdisjoint(ids[-2:]):
+                outcome.notes.add("an answer's ids do not end with EOS or the end of a turn")
+        outcome.prompt_key = _key(prompt, answers if len(prompt) == 1 else None)
+        outcome.made = [Made(example, [len(prompt), *map(len, answers)], [_key(prompt, ids) for ids in answers])]
+
+    @staticmethod
+    def _check_desirable(label: bool | None) -> None:
+        if label is False:
+            raise Unusable("labelled undesirable, so not for SFT")
+
+    def _conversation(self, conversation: Conversation, outcome: Outcome) -> None:
+        kind = self.recipe.kind
+        asked = _said(conversation.prompt or conversation.answers[0])
+        outcome.prompt_key = _key(asked)
+        if not conversation.plain:
+            self._template.check_tools(conversation)
+        prompt = self._tidy(conversation.prompt, conversation, outcome)
+        ranked = self._usable_answers(conversation, outcome)
+        if kind == "supervised":
+            self._check_desirable(conversation.label)
+        answers = list(ranked.values())
+        keys = [_key(asked, conversation.tools, _said(answer)) for answer in answers]
+
+        renderer, sequences = Renderer(self._template, conversation, outcome.notes), self._sequences
+        if conversation.plain:
+            prompt_ids, encoded = sequences.plain(prompt, answers)
+        elif kind == "supervised":
+            prompt_ids, encoded = sequences.supervised(renderer, prompt, answers[0], self.recipe.train_on)
+        elif self.recipe.reward:
+            prompt_ids, encoded = sequences.scored(renderer, prompt, answers)
+        else:
+            prompt_ids, encoded = sequences.answers(renderer, prompt, answers)
+
+        # One cut of the prompt serves all its answers, so that a batch can share it.
+        short = self._cut_prompt(prompt_ids, max(len(answer.ids) for answer in encoded), conversation.plain)
+        cut = [cut_answer(answer, self.recipe.limits.answer_room(len(short))) for answer in encoded]
+        if not all(answer.weights.any() for answer in cut):
+            raise Unusable(NOTHING_TRAINED)
+
+        def made(sides: tuple[int, ...], label: bool | None = None, margin: float = 0.0) -> Made:
+            example = Example(short, tuple(cut[side] for side in sides), label=label, margin=margin)
+            return Made(example, [len(prompt_ids), *(len(encoded[s].ids) for s in sides)], [keys[s] for s in sides])
+
+        if len(answers) == 1:
+            only = made((0,), conversation.label if kind == "unpaired" else None)
+            outcome.made = [_with_prompt_trained(only) if self.recipe.train_on == "all" else only]
+            return
+        if self.recipe.scoring:
+            outcome.made = [made((0, len(answers) - 1), margin=conversation.margin)]
+            return
+        scores = [conversation.scores[rank] if conversation.scores else -rank for rank in ranked]
+        for better, worse in itertools.combinations(range(len(answers)), 2):
+            if scores[better] == scores[worse]:
+                outcome.dropped.append("tie")
+            elif np.array_equal(cut[better].ids, cut[worse].ids):
+                outcome.dropped.append(
+                    EQUAL if np.array_equal(encoded[better].ids, encoded[worse].ids) else EQUAL_ONCE_CUT
+                )
+            elif kind == "paired":
+                outcome.made.append(made((better, worse), margin=conversation.margin))
+            else:
+                outcome.made += [made((better,), True), made((worse,), False)]
+
+    def _usable_answers(self, conversation: Conversation, outcome: Outcome) -> dict[int, list[Turn]]:
+        """By rank: the best for SFT, the best and the worst for an unpaired loss, else all that are not blank."""
+        kind, given = self.recipe.kind, conversation.answers
+        ranks = {"supervised": [0], "unpaired": sorted({0, len(given) - 1}), "paired": list(range(len(given)))}[kind]
+        usable = {}
+        for rank in ranks:
+            turns = self._tidy(given[rank], conversation, outcome)
+            while turns and turns[-1].role != "assistant":
+                outcome.notes.add("turns after the last answer are left out")
+                turns = turns[:-1]
+            if turns and not any(turn.role == "assistant" and turn.is_blank and turn.weight != 0 for turn in turns):
+                usable[rank] = turns
+        if len(usable) < min(len(ranks), 2):
+            raise Unusable(BLANK_ANSWER)
+        outcome.dropped += [BLANK_ANSWER] * (len(ranks) - len(usable))
+        return usable
+
+    def _tidy(self, turns: list[Turn], conversation: Conversation, outcome: Outcome) -> list[Turn]:
+        tidy = []
+        endings = tuple(filter(None, (self._eos_text, "" if conversation.plain else self._template.end_of_turn)))
+        for turn in turns:
+            while turn.role == "assistant" and (text := turn.content.rstrip()).endswith(endings):
+                ending = next(ending for ending in endings if text.endswith(ending))
+                turn = replace(turn, content=text.removesuffix(ending))  # the template adds its own
+            if self._special.search(turn.content) or (turn.extra and self._special.search(str(turn.extra))):
+                if self._sanitizes:
+                    raise Unusable("the text holds special tokens, which this tokenizer hides at inference")
+                outcome.notes.add(SPECIAL_TOKENS)
+            tidy.append(turn)
+        joined = self._template.without_refused_system(tidy, opens=turns is conversation.prompt)
+        if joined != tidy:
+            outcome.notes.add(JOINED_SYSTEM)
+        return joined
+
+    def _cut_prompt(self, ids: Ids, longest_answer: int, plain: bool) -> Ids:
+        least = int(ids[0] == self._bos) + (0 if plain else self._generation_prompt)
+        return cut_prompt(ids, self.recipe.limits.prompt_room(len(ids), longest_answer, max(least, 1)), self._bos)
+
+
+def _with_prompt_trained(made: Made) -> Made:
+    """For `train_on: all`. The limits have had their say, and now the first token alone counts as prompt."""
+    prompt, (answer,), moved = made.example.prompt, made.example.answers, len(made.example.prompt) - 1
+    weights = np.concatenate([np.ones(moved, np.float32), answer.weights])
+    example = Example(prompt[:1], (Answer(np.concatenate([prompt[1:], answer.ids]), weights),))
+    return Made(example, [made.uncut[0] - moved, made.uncut[1] + moved], made.answer_keys)

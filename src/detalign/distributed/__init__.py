@@ -1,0 +1,1 @@
+"""Ranks, their devices, and weights or rows that are split between them."""

@@ -1,0 +1,140 @@
+"""Which files of a checkpoint are the model, and copying those alone."""
+
+import dataclasses
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from detalign.files import hash_file, read_json
+from detalign.storage.checkpoint.manifest import (
+    MANIFEST,
+    Select,
+    has_manifest,
+    hash_files,
+    list_files,
+    read_manifest,
+    verify,
+    write_manifest,
+)
+from detalign.terminal import warn
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+_WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+# What transformers and PEFT read beside the weights. Anything unknown counts as training state.
+_DESCRIPTIONS = re.compile(
+    r"(\w+_)?config\.json|tokenizer[\w.]*|tekken\.json|vocab\.\w+|merges\.txt|special_tokens_map\.json"
+    r"|added_tokens\.json|[\w.]+\.(model|tiktoken)|chat_template\.\w+|additional_chat_templates/[^/]+\.jinja"
+    r"|README\.md|(?!zero_to_fp32)\w+\.py"
+)
+_SHARD = re.compile(r"global_step\d+/[^/]+_(model|optim)_states\.pt")
+
+
+def is_weights_file(path: str) -> bool:
+    return bool(_WEIGHTS.fullmatch(path))
+
+
+def is_model_file(path: str) -> bool:
+    """Whether a path inside a checkpoint is needed to open the model, or is the manifest."""
+    return path == MANIFEST or is_weights_file(path) or bool(_DESCRIPTIONS.fullmatch(path))
+
+
+def is_description_file(path: str) -> bool:
+    """Config, tokenizer and the like: the model without its weights."""
+    return bool(_DESCRIPTIONS.fullmatch(path))
+
+
+def is_artifact(path: str) -> bool:
+    return path.startswith("artifacts/")
+
+
+def is_shard_file(path: str) -> bool:
+    return bool(_SHARD.fullmatch(path))
+
+
+def weights_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if is_weights_file(path.name))
+
+
+def shard_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("global_step*/*") if is_shard_file(f"{path.parent.name}/{path.name}"))
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file()
+
+
+def verify_unless_edited(folder: Path, select: Select, hash_of: Callable[[Path], str] = hash_file) -> None:
+    """Like `verify`, but people edit a config or a template on purpose, so one that still reads is only a warning."""
+    if not has_manifest(folder):
+        return
+    edited = [
+        name
+        for name, digest in read_manifest(folder).files.items()
+        if select(name) and is_description_file(name) and _reads(folder / name) and hash_of(folder / name) != digest
+    ]
+    verify(folder, lambda name: select(name) and name not in edited, hash_of)
+    if edited:
+        warn(f"{', '.join(edited)} in {folder} changed after it was saved.")
+
+
+def _reads(path: Path) -> bool:
+    try:
+        return bool(read_json(path) if path.suffix == ".json" else path.stat().st_size)
+    except (OSError, ValueError):
+        return False
+
+
+@contextmanager
+def building(target: Path) -> Iterator[Path]:
+    """A folder to fill that replaces `target` once it is whole, and vanishes on an error."""
+    target = target.resolve()
+    # An empty folder may be a mount point or the working directory, and cannot be swapped.
+    in_place = target.is_dir() and not any(target.iterdir())
+    aside = (target if in_place else target.parent) / f".{target.name}.partial"
+    shutil.rmtree(aside, ignore_errors=True)  # what a killed process left
+    (new := aside / "new").mkdir(parents=True)
+    try:
+        yield new
+        if in_place:
+            for path in list(new.iterdir()):
+                path.rename(target / path.name)
+        else:
+            if target.exists():
+                target.rename(aside / "old")
+            new.rename(target)
+    finally:
+        shutil.rmtree(aside)
+
+
+def copy_files(source: Path, target: Path, select: Select) -> None:
+    for name in filter(select, list_files(source)):
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, target / name)
+
+
+def carry_manifest(source: Path, target: Path) -> None:
+    """Gives a folder made from a checkpoint that checkpoint's history, with hashes of its own files."""
+    if has_manifest(source):
+        write_manifest(target, dataclasses.replace(read_manifest(source), files=hash_files(target)))
+
+
+def keep_in_manifest(source: Path, target: Path, select: Select) -> None:
+    """For a copy of some files. The hashes stay those of the save, so that damage since then still shows."""
+    if has_manifest(source):
+        manifest = read_manifest(source)
+        files = {name: digest for name, digest in manifest.files.items() if select(name)}
+        write_manifest(target, dataclasses.replace(manifest, files=files))
+
+
+def copy_model(checkpoint: Path, target: Path) -> None:
+    """Replaces `target` with the checkpoint's model and `artifacts/`, without the state that only resuming needs."""
+
+    def wanted(name: str) -> bool:
+        return is_model_file(name) or is_artifact(name)
+
+    with building(target) as folder:
+        copy_files(checkpoint, folder, wanted)
+        keep_in_manifest(checkpoint, folder, wanted)
