@@ -117,8 +117,7 @@ def load_weights(
     in_body = {key for key in absent if key.startswith(f"{model.base_model_prefix}.") and "pooler" not in key}
     if lacking := sorted(in_body if reward else absent):
         raise InputError(f"{source.base_name} lacks {len(lacking)} weights, such as {lacking[0]}. Name a whole model.")
-    if quantization == "int8":
-        _pin_int8_arithmetic(model)
+    _keep_training_kernels(model)
     # The model splits its own matrices. If the Trainer knew, it would ask accelerate for a mesh, which refuses CPUs.
     model._tp_size = None
     if "score.weight" in absent:
@@ -126,12 +125,14 @@ def load_weights(
     return model
 
 
-def _pin_int8_arithmetic(model: nn.Module) -> None:
-    """On the CPU bitsandbytes rounds activations only in evaluation mode, which the reference is in."""
+def _keep_training_kernels(model: nn.Module) -> None:
+    """On the CPU bitsandbytes takes other kernels in evaluation mode, which the probe and the reference are in."""
     for layer in model.modules():
-        if type(layer).__name__ == "Linear8bitLt":
+        if type(layer).__name__ == "Linear8bitLt":  # that one rounds activations
             layer.train()
             vars(layer)["train"] = lambda mode=True: None
+        elif hasattr(layer, "support_avx512bf16_for_cpu"):  # and this one stays for good, with no backward pass
+            vars(layer)["support_avx512bf16_for_cpu"] = False
 
 
 def _start_head(weight: nn.Parameter) -> None:

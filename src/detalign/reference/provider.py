@@ -7,24 +7,20 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
 
 from detalign.config.hyperparameters import DpoHyperparameters
 from detalign.distributed import ranks
-from detalign.errors import DetalignError
 from detalign.files import hash_value
 from detalign.models.factory import ModelFactory
-from detalign.models.probe import choose_layout, tolerance
+from detalign.models.probe import choose_layout
 from detalign.models.scorer import Scorer
-from detalign.packing.batch import Batch
-from detalign.records import Example, Examples
+from detalign.records import Examples
 from detalign.reference import stored
+from detalign.reference.agreement import ReferenceScores
 from detalign.reference.live import LiveScores
 from detalign.sources import ModelSource
 from detalign.storage.cache import Entry
 from detalign.terminal import notice
-
-ReferenceScores = Callable[[Sequence[int], Sequence[Example], Batch], Tensor]
 
 _VERSION = 1
 """Raise it when the stored values would change."""
@@ -87,19 +83,3 @@ def live(start: ModelFactory, source: ModelSource, policy: Any, scorer: Scorer, 
     else:
         scores = LiveScores(_probed(start.reference(source), start, max_length))
     return Reference("live", scores, scores)
-
-
-def check_agreement(policy: Scorer, reference: ReferenceScores, index: int, example: Example) -> None:
-    """Before the first update the policy is the reference, so any difference would be trained on as a preference."""
-    batch = policy.batch([example])
-    with policy.evaluating():
-        gap = float((policy(batch).logps - reference([index], [example], batch)).abs().sum()) / batch.is_token.sum()
-    gap = max(ranks.gather(gap))
-    if not gap <= tolerance(policy):
-        raise DetalignError(
-            f"Before any training, the policy's and the reference's log-probs differ by {gap:.3g} a token on "
-            f"{example.origin}, so the first loss would not be that of equal models. Either the cached scores are "
-            "stale, because the model's code or a library changed (`detalign cache prune` removes them), or the model "
-            "is random even in evaluation mode, or its scores depend on the other rows of a batch (`packing: false` "
-            "with `precompute_ref_log_probs: false` gives both the same batches)."
-        )

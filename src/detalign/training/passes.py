@@ -18,7 +18,8 @@ from detalign.models.scoring import CHUNK, my_micro_batches
 from detalign.packing import planning
 from detalign.packing.batch import Batch
 from detalign.records import Example, Examples
-from detalign.reference.provider import Reference, ReferenceScores
+from detalign.reference.agreement import ReferenceScores
+from detalign.reference.provider import Reference
 
 
 def objective_for(hp: Hyperparameters) -> Objective:

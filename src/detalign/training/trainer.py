@@ -18,6 +18,7 @@ from transformers import PrinterCallback, Trainer
 from detalign import metrics
 from detalign.config.hyperparameters import Hyperparameters
 from detalign.errors import DivergedError
+from detalign.models.gradient_check import expecting_gradients
 from detalign.models.scorer import explained_out_of_memory
 from detalign.records import Examples
 from detalign.training import optimizers
@@ -75,7 +76,11 @@ class AlignmentTrainer(Trainer):
         return self.optimizer
 
     def training_step(self, model: Any, inputs: dict[str, Step], num_items_in_batch: Any = None) -> Tensor:
-        step, passes, placement = inputs["step"], self.passes, self.placement
+        with contextlib.nullcontext() if self.state.global_step else expecting_gradients(self.model):
+            return self._train_on(model, inputs["step"])
+
+    def _train_on(self, model: Any, step: Step) -> Tensor:
+        passes, placement = self.passes, self.placement
         self._clock = time.perf_counter()
         # Dropout then depends on the step alone: a resume repeats it, and ranks that split one model agree on it.
         torch.manual_seed(hash((self.args.seed, self.state.global_step, placement.data_rank)))

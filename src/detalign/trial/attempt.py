@@ -15,7 +15,7 @@ from detalign.models.forward import compile_layers
 from detalign.models.probe import choose_layout
 from detalign.models.scorer import Scorer
 from detalign.records import ExampleStream
-from detalign.reference import live, provider
+from detalign.reference import agreement, live, provider
 from detalign.reports.wandb_run import WandbRun
 from detalign.runtime.protocol import Runtime
 from detalign.storage.checkpoint.manifest import Manifest
@@ -147,7 +147,7 @@ class Attempt:
         if self.reference.train and setup.reference_source is setup.start.source:
             streamed = isinstance(setup.train, ExampleStream)
             example = next(setup.steps_from(0, None)).examples[0] if streamed else setup.train[0]  # type: ignore[index]
-            provider.check_agreement(self.scorer, self.reference.train, 0, example)
+            agreement.check_agreement(self.scorer, self.reference.train, 0, example)
 
     def _moving_weights(self) -> list[Any]:
         scores = self.reference.train
