@@ -1,16 +1,14 @@
 """How a trial's model and sequences are split over its ranks."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import hjson
 
 from detalign.config.hyperparameters import Hyperparameters
+from detalign.config.split import Parallelism, Sharding
 from detalign.errors import InputError, suggest
-
-Sharding = Literal["none", "zero0", "zero1", "zero2", "zero3", "fsdp2"]
 
 _FSDP_WORDS = {"full_shard", "auto_wrap", "offload"}
 _FSDP_KEYS = {
@@ -19,25 +17,6 @@ _FSDP_KEYS = {
     "auto_wrap_policy", "transformer_layer_cls_to_wrap", "cpu_ram_efficient_loading", "state_dict_type",
     "reshard_after_forward",
 }  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Parallelism:
-    sharding: Sharding
-    offload: bool
-    tp: int
-    """Ranks that split each weight matrix."""
-    sp: int
-    """Ranks that split each packed row."""
-
-    @property
-    def ranks_per_row(self) -> int:
-        """Ranks that work on the same examples."""
-        return self.tp * self.sp
-
-    @property
-    def uses_dtensors(self) -> bool:
-        return self.sharding == "fsdp2" or self.tp > 1
 
 
 def _read_settings(given: Any, key: str) -> dict[str, Any]:

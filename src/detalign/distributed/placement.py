@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from detalign.config.parallelism import Parallelism
+from detalign.config.split import Parallelism
 from detalign.distributed import ranks
 from detalign.distributed.sequence_parallel import SequenceGroup
 
