@@ -137,7 +137,7 @@ def test_a_search_whose_every_trial_meets_bad_input_is_bad_input(tmp_path, out, 
 
 
 def test_trials_at_once_get_their_own_gpus_and_logs(tmp_path, out, monkeypatch, capfd):
-    monkeypatch.setattr("detalign.local.runner.find_gpus", lambda: ["4", "5", "6", "7", "8"])
+    monkeypatch.setattr("detalign.local.runner.find_gpus", lambda _: ["4", "5", "6", "7", "8"])
     run_scripted(grid(tmp_path, [0.1, 0.2, 0.3], slots=2), out)
     gpus = [starts(out, trial, rank=1)[0]["gpus"] for trial in (1, 2, 3)]
     assert gpus[:2] == ["4,5", "6,7"] and gpus[2] in gpus[:2]

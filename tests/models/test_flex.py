@@ -1,30 +1,30 @@
-"""The CUDA back end. Without a GPU its masks and its forward arithmetic are tested, but not its kernels."""
+"""FlexAttention's masks and forward arithmetic. test_flex_kernels.py has its Triton kernels."""
 
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.attention.flex_attention import BlockMask
 
-from detalign.models import flex
-from detalign.models.attention import Rule, attend
-from tests.support.models import tiny_model
-from tests.support.plain import random_pairs, token_logps
-from tests.support.scoring import examples_of, long_row, scorer_for
+from detalign.models.attention import flex
+from detalign.models.attention.kernel import AttentionOptions
+from detalign.models.attention.sdpa import Sdpa
+from tests.support.scoring import long_row
 
 
 @pytest.mark.parametrize("window", [None, 50, 300])
 @pytest.mark.parametrize("seed", range(4))
 def test_blocks_that_are_skipped_are_empty_and_blocks_that_are_not_masked_are_full(seed, window):
     row = long_row(seed)
-    sees = np.zeros((row.length, row.length), bool)
-    for places in [*row.places, np.arange(row.useful, row.length)]:
-        for position, place in enumerate(places):
-            sees[place, places[max(0, position + 1 - (window or row.length)) : position + 1]] = True
-    mask = flex.block_mask(row, window, torch.device("cpu"))
-    place = torch.arange(row.length)
-    assert (mask.mask_mod(0, 0, place[:, None], place).numpy() == sees).all()
+    mask = flex.row_mask(row, window, torch.device("cpu")).for_flex()
+    length = mask.shape[-1]
+    sees = np.eye(length, dtype=bool)
+    for indices in row.token_indices:
+        for position, index in enumerate(indices):
+            sees[index, indices[max(0, position + 1 - (window or length)) : position + 1]] = True
+    token = torch.arange(length)
+    assert (mask.mask_mod(0, 0, token[:, None], token).numpy() == sees).all()
 
-    blocks = sees.reshape(-1, flex.BLOCK, row.length // flex.BLOCK, flex.BLOCK)
+    blocks = sees.reshape(-1, flex.BLOCK, length // flex.BLOCK, flex.BLOCK)
     visited = mask.to_dense()[0, 0].numpy().astype(bool)
     assert not blocks.any((1, 3))[~visited].any()
     assert visited.sum() <= 1.5 * blocks.any((1, 3)).sum()
@@ -33,26 +33,17 @@ def test_blocks_that_are_skipped_are_empty_and_blocks_that_are_not_masked_are_fu
     ):
         assert blocks.all((1, 3))[line, columns[:count].numpy()].all()
 
+    lists = (mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices)
+    theirs = BlockMask.from_kv_blocks(*lists)
+    for name in ("q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices"):  # for the backward pass
+        assert torch.equal(getattr(mask, name), getattr(theirs, name))
+
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("rule", [Rule(0.3), Rule(0.3, window=50, softcap=1.0)])
-def test_flex_attention_gives_what_the_cpu_back_end_does(monkeypatch, rule):
-    monkeypatch.setattr(flex, "_compiled", lambda: flex_attention)
+@pytest.mark.parametrize("options", [AttentionOptions(0.3), AttentionOptions(0.3, window=50, softcap=1.0)])
+def test_flex_attention_gives_what_the_cpus_kernel_does(monkeypatch, options):
+    monkeypatch.setattr(flex, "_compiled", lambda: flex._attend)
+    monkeypatch.setattr(flex, "_kernel_options", lambda *_: {})
     row = long_row(0)
-    query, key, value = (torch.randn(1, heads, row.length, 16) for heads in (4, 2, 2))
-    found = flex.flex_attend(query, key, value, row, rule.scale, rule.window, rule.softcap).transpose(1, 2)
-    torch.testing.assert_close(found, attend(query, key, value, row, rule))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2"])
-@pytest.mark.parametrize(("dtype", "within"), [(torch.float32, 1e-3), (torch.bfloat16, 5e-2)])
-def test_on_a_gpu_gradients_equal_unpadded_ones(architecture, dtype, within):
-    model, plain = (tiny_model(architecture, hidden_size=256, head_dim=64, initializer_range=0.02) for _ in range(2))
-    scorer, rows = scorer_for(model.cuda(), packing=True, dtype=dtype), random_pairs(24)
-    scorer(scorer.batch(examples_of(rows))).logps.sum().backward()
-    sum(
-        token_logps(plain, r["prompt_ids"], r[s]).sum() for r in rows for s in ("chosen_ids", "rejected_ids")
-    ).backward()
-    found, expected = (torch.cat([w.grad.flatten().cpu() for w in owner.parameters()]) for owner in (model, plain))
-    assert (found - expected).norm() < within * expected.norm()
+    states = [torch.randn(row.length, heads, 16) for heads in (4, 2, 2)]
+    torch.testing.assert_close(flex.Flex()(*states, row, options), Sdpa()(*states, row, options))

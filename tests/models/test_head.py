@@ -1,8 +1,13 @@
+import peft
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from detalign.models import head as chunked
 from detalign.models.head import Head, chunked_head
+from detalign.models.projection import fp32_linear
+from tests.support.models import tiny_model
+from tests.support.scoring import scorer_for
 
 
 @pytest.mark.parametrize("trained", [True, False])
@@ -28,11 +33,32 @@ def test_values_and_gradients_equal_those_of_full_logits(monkeypatch, trained, w
     torch.testing.assert_close(torch.autograd.grad(logps @ pull, inputs), torch.autograd.grad(expected @ pull, inputs))
 
 
-def test_log_probs_are_fp32_under_bf16():
-    hidden, weight = torch.randn(5, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
-    with torch.autocast("cpu", torch.bfloat16):
-        logps = chunked_head(hidden, weight, None, torch.arange(5), Head())[0]
-        expected = torch.nn.functional.linear(hidden, weight).float().log_softmax(1).diagonal()
+@pytest.mark.parametrize("in_chunks", [True, False])
+@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+def test_logits_are_not_rounded_under_bf16(device, in_chunks):
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, device=device).bfloat16().float().requires_grad_() for shape in ((5, 8), (50, 8), 50)]
+    hidden, weight, bias = inputs
+    with torch.autocast(device, torch.bfloat16):
+        if in_chunks:
+            logps = chunked_head(hidden, weight, bias + 100, torch.arange(5, device=device), Head())[0]
+        else:
+            logps = fp32_linear(hidden[None], weight, bias + 100)[0].log_softmax(1).diagonal()
+    expected = (hidden @ weight.T + (bias + 100)).log_softmax(1).diagonal()
     torch.testing.assert_close(logps, expected)
-    found, wanted = (torch.autograd.grad(values.sum(), weight)[0] for values in (logps, expected))
-    assert (found - wanted).norm() < 0.01 * wanted.norm()
+    for found, wanted in zip(*(torch.autograd.grad(values.sum(), inputs) for values in (logps, expected)), strict=True):
+        assert (found - wanted).norm() < 0.01 * wanted.norm()
+
+
+@pytest.mark.parametrize("kind", ["reward", "lora on the head"])
+def test_nor_are_rewards_or_the_logits_of_a_models_own_forward(kind):
+    model = tiny_model(tie_word_embeddings=False, num_labels=1)
+    if kind == "reward":
+        model = AutoModelForSequenceClassification.from_config(model.config)
+    else:
+        peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"]))
+    scorer = scorer_for(model.bfloat16(), dtype=torch.bfloat16)
+    assert scorer.layout.packed == (kind == "reward")
+    with scorer.own_attention():
+        logits = model(torch.arange(3, 43).view(10, 4)).logits
+    assert (logits != logits.bfloat16()).float().mean() > 0.8

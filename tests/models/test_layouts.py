@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from detalign.errors import InputError
-from detalign.models import attention, probe
 from tests.support.models import tiny_model
 from tests.support.plain import random_pairs, token_logps
 from tests.support.scoring import examples_of, scorer_for
@@ -90,15 +89,6 @@ def test_an_unknown_rule_on_the_logits_runs_the_models_own_forward():
     found = scorer(scorer.batch(examples_of([row]))).logps[0, : len(row["chosen_ids"])]
     assert scorer.layout.own_head
     torch.testing.assert_close(found, token_logps(model, row["prompt_ids"], row["chosen_ids"]))
-
-
-def test_a_kernel_with_a_wrong_or_failing_backward_is_a_no(monkeypatch, capsys):
-    monkeypatch.setattr(probe, "attend", lambda query, *rest: attention.attend(query.detach() + 0 * query, *rest))
-    assert not scorer_for(tiny_model("llama")).layout.packed
-    assert "gradients are wrong" in capsys.readouterr().err
-    monkeypatch.setattr(attention, "attend", lambda *_: 1 / 0)
-    assert not scorer_for(tiny_model("llama")).layout.packed
-    assert "kernel failed" in capsys.readouterr().err
 
 
 def test_the_router_loss_is_that_of_the_padded_batch():

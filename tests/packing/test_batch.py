@@ -26,7 +26,7 @@ def test_each_distinct_start_stands_once_and_sees_only_its_own_past(sequences, m
     row = PackedRow(sequences, multiple)
     assert row.useful == len({tuple(ids[:end]) for ids in sequences for end in range(1, len(ids) + 1)})
     assert row.length % multiple == 0
-    for places in row.places:
+    for places in row.token_indices:
         assert row.positions[places].tolist() == list(range(len(places)))
         for position, place in enumerate(places):
             seen = [key for key in range(row.length) if key <= place < row.ends[key]]
@@ -44,5 +44,5 @@ def test_every_trained_token_is_a_target_of_the_token_before_it(examples, packed
         assert batch.target_ids[targets].tolist() == answer.ids[trained].tolist()
         assert flat[batch.predictors[targets]].tolist() == np.r_[prompt[-1], answer.ids][trained].tolist()
         assert batch.weights[line].sum() == answer.weights.sum()
-        assert flat[batch.last_places[line]] == answer.ids[-1]
+        assert flat[batch.last_indices[line]] == answer.ids[-1]
     assert batch.computed_tokens == (packed_length if packed else padded_length)(examples)

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 
 from detalign.distributed.placement import Placement
-from detalign.models import flex
 from detalign.models.forward import accept_batches
 from detalign.models.probe import choose_layout
 from detalign.models.scorer import Scorer
@@ -25,11 +24,11 @@ def long_row(seed):
     rng = np.random.default_rng(seed)
     prompts = [rng.integers(99, size=rng.integers(1, 400)) for _ in range(3)]
     lines = [np.r_[prompt, rng.integers(99, size=rng.integers(1, 300))] for prompt in prompts for _ in range(3)]
-    return PackedRow([line.astype(np.int32) for line in lines], flex.BLOCK)
+    return PackedRow([line.astype(np.int32) for line in lines])
 
 
-def scorer_for(model, packing="auto", max_length=64, dtype=torch.float32):
+def scorer_for(model, packing="auto", max_length=64, dtype=torch.float32, kernel="auto"):
     accept_batches(model)
     scorer = Scorer(model, Placement(model.device, dtype, model.dtype))
-    choose_layout(scorer, packing, max_length, training=True)
+    choose_layout(scorer, packing, max_length, training=True, kernel=kernel)
     return scorer

@@ -12,15 +12,21 @@ import torch.distributed as dist
 
 from detalign.config.split import Parallelism
 from detalign.distributed import ranks
+from detalign.distributed.machine import usable_gpus
 from detalign.distributed.sequence_parallel import SequenceGroup
+from detalign.errors import InputError
 
 
 def local_device(use_cpu: bool = False) -> torch.device:
-    if use_cpu or not torch.cuda.is_available():
+    gpus = 0 if use_cpu else usable_gpus()
+    if not gpus:
         # Libraries import DeepSpeed unasked, and it would then say on standard output that it found no GPU.
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
         return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    index = int(os.environ.get("LOCAL_RANK", "0"))
+    if index >= gpus:
+        raise InputError(f"Local rank {index} has no GPU, since only {gpus} are visible. Start one rank a GPU.")
+    return torch.device("cuda", index)
 
 
 def join_ranks(device: torch.device, deepspeed: bool, timeout_seconds: int) -> None:

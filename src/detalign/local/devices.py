@@ -8,13 +8,15 @@ from detalign.local.launch import Ask, Job, Place
 
 
 def _tell_gpu_count(ask: Ask) -> None:
-    import torch
+    from detalign.distributed.machine import usable_gpus
 
-    ask(torch.cuda.device_count())
+    ask(usable_gpus())
 
 
-def find_gpus() -> list[str]:
+def find_gpus(experiment: Experiment) -> list[str]:
     """Their names in CUDA_VISIBLE_DEVICES. A child counts them, so that this process needs no torch."""
+    if experiment.first_trial().training_args.get("use_cpu"):
+        return []
     counts: list[int] = []
     Job(_tell_gpu_count, Place(ranks=1), counts.append).wait()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -24,8 +26,6 @@ def find_gpus() -> list[str]:
 def places_for(experiment: Experiment, gpus: list[str], concurrent: int | None = None) -> list[Place]:
     """One place for each trial that runs at once: as many as the GPUs hold, and on the CPU one unless asked."""
     slots = experiment.slots
-    if experiment.first_trial().training_args.get("use_cpu"):
-        gpus = []
     if 0 < len(gpus) < slots:
         raise InputError(
             f"{experiment.path}: `resources.slots_per_trial` is {slots}, and this machine has {len(gpus)} GPU(s). "

@@ -46,7 +46,7 @@ def _fill(hp: Hyperparameters, *_: object) -> None:
 def fill_cache(experiment: Experiment) -> None:
     """Under a launcher this process is one of the ranks. Otherwise it starts as many as a trial has."""
     points = distinct_points(experiment)
-    place = None if "WORLD_SIZE" in os.environ else places_for(experiment, find_gpus(), concurrent=1)[0]
+    place = None if "WORLD_SIZE" in os.environ else places_for(experiment, find_gpus(experiment), concurrent=1)[0]
     for number, point in enumerate(points, start=1):
         if len(points) > 1:
             notice(f"Setting {number} of {len(points)}, as at {show_point(redact(point))}.", style="bold")

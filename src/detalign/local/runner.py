@@ -64,7 +64,7 @@ class Runner:
         if not waiting:
             notice(f"Every trial in {self._folder.path} has finished, so there is nothing to train.")
             return
-        free = deque(places_for(self._experiment, find_gpus(), concurrent))
+        free = deque(places_for(self._experiment, find_gpus(self._experiment), concurrent))
         self._to_logs = len(free) > 1
         if self._experiment.searcher.name != "single":
             from detalign.local.study import Study

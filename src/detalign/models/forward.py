@@ -1,7 +1,8 @@
-"""Teaches a model to take a Batch: `model(batch=..., layout=...)` returns a figure for each target or answer.
+"""Makes a model take a Batch: `model(request=...)` returns a log-prob for each target, or a reward for each answer.
 
 This runs inside the model's own forward, and the projection inside its head's, because that is where DDP, ZeRO-3 and
-FSDP attach the hooks that gather weights and reduce gradients. Called in any other way the model behaves as before.
+FSDP attach the hooks that gather weights and reduce gradients. Called in any other way the model behaves as before,
+except that its logits are not rounded to 16 bits.
 """
 
 import dataclasses
@@ -20,16 +21,25 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from detalign.distributed.sequence_parallel import SequenceGroup
-from detalign.models.attention import Packing, Witness
+from detalign.models.attention.interface import AttentionTrace, Packing
+from detalign.models.attention.kernel import Kernel
 from detalign.models.head import Head, chunked_head, read_log_softmax
+from detalign.models.projection import fp32_linear
 from detalign.packing.batch import Batch
 
 
 @dataclass(frozen=True)
 class Layout:
-    packed: bool
+    kernel: Kernel | None = None
+    """The attention of the packed layout. None for the padded one, which keeps the model's own."""
     own_head: bool = False
     """Padded, and through the model's unchanged forward: for a head that is more than one projection."""
+    fallback: str | None = None
+    """Why it is padded, unless the user asked for that."""
+
+    @property
+    def packed(self) -> bool:
+        return self.kernel is not None
 
 
 class Request:
@@ -43,10 +53,10 @@ class Request:
         head: Head = Head(),  # noqa: B008
         router_loss: bool = False,
         sequence_group: SequenceGroup | None = None,
-        witness: Witness | None = None,
+        trace: AttentionTrace | None = None,
     ) -> None:
         self.batch, self.layout, self.autocast, self.head = batch, layout, autocast, head
-        self.router_loss, self.sequence_group, self.witness = router_loss, sequence_group, witness
+        self.router_loss, self.sequence_group, self.trace = router_loss, sequence_group, trace
 
 
 def transformer_of(model: nn.Module) -> Any:
@@ -58,23 +68,30 @@ def is_reward_model(model: nn.Module) -> bool:
     return "SequenceClassification" in type(transformer_of(model)).__name__
 
 
-def _projections(model: Any) -> list[nn.Linear]:
-    """The output projection, with PEFT's trained copy if it has one. Empty if the head is anything else."""
-    head = model.get_output_embeddings()
-    copies = [head.original_module, *head.modules_to_save.values()] if hasattr(head, "modules_to_save") else [head]
-    return copies if all(isinstance(copy, nn.Linear) and copy.weight.is_floating_point() for copy in copies) else []
+def _head(model: Any) -> Any:
+    return getattr(model, "score", None) if is_reward_model(model) else model.get_output_embeddings()
+
+
+def _copies(head: Any) -> list[Any]:
+    """The head, with PEFT's trained copy if it has one."""
+    return [head.original_module, *head.modules_to_save.values()] if hasattr(head, "modules_to_save") else [head]
+
+
+def _is_projection(module: Any) -> bool:
+    return isinstance(module, nn.Linear) and module.weight.is_floating_point()
 
 
 def has_plain_head(model: nn.Module) -> bool:
-    inner = transformer_of(model)
-    return hasattr(inner, "score") if is_reward_model(inner) else bool(_projections(inner))
+    head = _head(transformer_of(model))
+    return head is not None if is_reward_model(model) else all(map(_is_projection, _copies(head)))
 
 
 def accept_batches(model: nn.Module) -> None:
     inner = transformer_of(model)
     inner.forward = _with_request(inner, inner.forward)
-    for projection in [] if is_reward_model(inner) else _projections(inner):
-        projection.forward = _with_targets(projection, projection.forward)  # type: ignore[method-assign]
+    head = _head(inner)
+    for projection in filter(_is_projection, _copies(getattr(head, "base_layer", head))):  # LoRA may wrap the head
+        projection.forward = _with_targets(projection, projection.forward)
 
 
 def compile_layers(model: nn.Module, backend: str | None, mode: str | None) -> None:
@@ -89,7 +106,9 @@ def compile_layers(model: nn.Module, backend: str | None, mode: str | None) -> N
 def _with_targets(projection: nn.Linear, plain: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def forward(hidden: Tensor, targets: Tensor | None = None, head: Head | None = None) -> Tensor:
         if targets is None or head is None:
-            return plain(hidden)
+            rounds = torch.is_autocast_enabled(hidden.device.type) or hidden.dtype != torch.float32
+            whole = not isinstance(projection.weight, DTensor)
+            return fp32_linear(hidden, projection.weight, projection.bias) if rounds and whole else plain(hidden)
         # Tensor parallelism splits the vocabulary. One gathered weight is smaller than gathered logits.
         weight, bias = (p.full_tensor() if isinstance(p, DTensor) else p for p in (projection.weight, projection.bias))
         return chunked_head(hidden, weight, bias, targets, head)
@@ -103,50 +122,51 @@ def _with_request(model: Any, plain: Callable[..., Any]) -> Callable[..., Any]:
         if request is None:
             return plain(*args, **kwargs)
         with torch.autocast(request.batch.input_ids.device.type, request.autocast, enabled=bool(request.autocast)):
-            return _answer(model, plain, request)
+            return _score(model, plain, request)
 
     return forward
 
 
-def _answer(model: Any, plain: Callable[..., Any], request: Request) -> dict[str, Tensor]:
+def _score(model: Any, plain: Callable[..., Any], request: Request) -> dict[str, Tensor]:
     batch, group = request.batch, request.sequence_group
     mine = group.my_tokens(batch.computed_tokens) if group else slice(0, batch.computed_tokens)
     inputs: dict[str, Any] = {"input_ids": batch.input_ids[:, mine], "use_cache": False}
-    if batch.row and batch.position_ids is not None:
-        inputs |= {"position_ids": batch.position_ids[:, mine], "packing": Packing(batch.row, group, request.witness)}
+    if batch.row and batch.position_ids is not None and (kernel := request.layout.kernel):
+        inputs["position_ids"] = batch.position_ids[:, mine]
+        inputs["packing"] = Packing(batch.row, kernel, group, request.trace)
     else:
         inputs["attention_mask"] = batch.uses
     if request.router_loss:
         inputs["output_router_logits"] = True
 
     reward = is_reward_model(model)
-    places = batch.last_places if reward else batch.predictors
-    here = np.flatnonzero((mine.start <= places) & (places < mine.stop))
+    indices = batch.last_indices if reward else batch.predictors
+    here = np.flatnonzero((mine.start <= indices) & (indices < mine.stop))
 
     def tensor(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(batch.input_ids.device, non_blocking=True)
 
-    def at_places(states: Tensor) -> Tensor:
-        return states.flatten(0, 1).index_select(0, tensor(places[here] - mine.start))
+    def at_indices(states: Tensor) -> Tensor:
+        return states.flatten(0, 1).index_select(0, tensor(indices[here] - mine.start))
 
     output = plain(**inputs) if request.layout.own_head else model.base_model(**inputs)
     if reward:
-        figures = (output.logits if request.layout.own_head else model.score(at_places(output[0]))).float().T
+        values = (output.logits if request.layout.own_head else model.score(at_indices(output[0]))).float().T
     elif request.layout.own_head:
-        log_probs = at_places(output.logits).float().log_softmax(1)
-        figures = read_log_softmax(log_probs, tensor(batch.target_ids), request.head)
+        log_probs = at_indices(output.logits).float().log_softmax(1)
+        values = read_log_softmax(log_probs, tensor(batch.target_ids), request.head)
     else:
         head = _with_logit_rules(request.head, model.config.get_text_config())
-        figures = model.get_output_embeddings()(at_places(output[0]), targets=tensor(batch.target_ids[here]), head=head)
+        values = model.get_output_embeddings()(at_indices(output[0]), targets=tensor(batch.target_ids[here]), head=head)
     if group:
-        figures = group.sum(figures.new_zeros(len(figures), len(places)).index_copy(1, tensor(here), figures))
+        values = group.sum(values.new_zeros(len(values), len(indices)).index_copy(1, tensor(here), values))
 
-    answer = {"figures": figures}
+    result = {"values": values}
     if request.router_loss:
         # A shared token counts once for each sequence that holds it, as it would in the padded layout.
         logits, experts_per_token = output.router_logits, model.config.get_text_config().num_experts_per_tok
-        answer["router_loss"] = load_balancing_loss_func(logits, logits[0].shape[-1], experts_per_token, batch.uses)
-    return answer
+        result["router_loss"] = load_balancing_loss_func(logits, logits[0].shape[-1], experts_per_token, batch.uses)
+    return result
 
 
 def _with_logit_rules(head: Head, config: Any) -> Head:

@@ -1,4 +1,4 @@
-"""Finds the fastest layout that is exact for a model, by trying each on a few tokens."""
+"""Finds the fastest layout that is exact for a model and can run here, by trying each on a few tokens."""
 
 import dataclasses
 from typing import Any, Literal
@@ -9,94 +9,135 @@ from torch import Tensor
 
 from detalign.distributed import ranks
 from detalign.errors import InputError
-from detalign.models import flex
-from detalign.models.attention import Rule, Witness, attend
+from detalign.models.attention import choice
+from detalign.models.attention.check import kernel_failure, summary_of
+from detalign.models.attention.dense import Dense
+from detalign.models.attention.interface import AttentionTrace
+from detalign.models.attention.kernel import AttentionLayer, Kernel
 from detalign.models.forward import Layout, has_plain_head
+from detalign.models.rounding import Baseline, is_int8
 from detalign.models.scorer import Scorer
-from detalign.packing.batch import PackedRow, sequences_of
 from detalign.records import Answer, Example
 from detalign.terminal import notice
 
-
-def tolerance(scorer: Scorer) -> float:
-    """The mean difference between two log-probs of one token that rounding can explain."""
-    if getattr(scorer.transformer, "is_quantized", False):
-        return 0.25
-    return {torch.bfloat16: 0.15, torch.float16: 0.03}.get(scorer.placement.compute_dtype, 1e-3)
+_NOT_EXACT = "packing is not exact for this model"
 
 
-def choose_layout(scorer: Scorer, packing: Literal["auto"] | bool, max_length: int, training: bool) -> Layout:
+def choose_layout(
+    scorer: Scorer, packing: Literal["auto"] | bool, max_length: int, training: bool, kernel: str = "auto"
+) -> Layout:
     """Switches the scorer to its layout, which is the same on every rank. All ranks must call it."""
     with scorer.evaluating():
-        examples = _examples(scorer, seed=0)
-        own = _score(scorer, Layout(packed=False, own_head=True), examples)
-        plain_head = has_plain_head(scorer.model)
-        plain_head = plain_head and all(ranks.gather(_agree(scorer, own, _score(scorer, Layout(False), examples))))
-        objection = None
-        if not plain_head:
-            objection = "its head is more than one projection, so the model's own forward runs, with full logits"
-        elif packing is not False:
-            objection = next(filter(None, ranks.gather(_object_to_packing(scorer, own, max_length, training))), None)
-    if objection and (packing is True or scorer.placement.sequence_group):
-        mend = "Set `packing: auto`" if packing is True else "Remove `sp_size`, which needs it,"
-        raise InputError(f"The packed layout is not exact for this model: {objection}. {mend} to train padded.")
-    if objection:
-        notice(f"Using the padded layout, since the packed one is not exact for this model: {objection}.")
-    scorer.use(Layout(packed=packing is not False and not objection, own_head=not plain_head))
-    return scorer.layout
+        layout = _fastest(scorer, packing is not False, max_length, training, kernel)
+    if layout.fallback and (packing is True or scorer.placement.sequence_group):
+        fix = "Set `packing: auto`" if packing is True else "Remove `sp_size`, which needs it,"
+        raise InputError(f"The packed layout cannot be used, since {layout.fallback}. {fix} to train padded.")
+    if layout.fallback:
+        notice(f"Using the padded layout, since {layout.fallback}.")
+    scorer.use(layout)
+    return layout
+
+
+def _fastest(scorer: Scorer, packing: bool, max_length: int, training: bool, name: str) -> Layout:
+    own = Baseline(scorer, lambda: _score(scorer, Layout(own_head=True)))
+    if not (has_plain_head(scorer.model) and own.difference(_score(scorer, Layout())).is_rounding):
+        reason = "its head is more than one projection, so the model's own forward runs, with full logits"
+        return Layout(own_head=True, fallback=f"{_NOT_EXACT}: {reason}")
+    if not packing:
+        return Layout()
+    trace = AttentionTrace()
+    if inexact := _why_not_exact(scorer, own, max_length, trace):
+        return Layout(fallback=f"{_NOT_EXACT}: {inexact}")
+
+    dropout = _attention_dropout(scorer.transformer) if training else 0.0
+    layers = [dataclasses.replace(x, options=dataclasses.replace(x.options, dropout=dropout)) for x in trace.layers]
+    failures: dict[str, str] = {}
+    for kernel in choice.kernels_for(scorer.placement.device, name):
+        if not (failure := _why_not_usable(kernel, scorer, own, layers, training)):
+            for other, cause in failures.items():
+                notice(f"Using the {kernel.name} attention kernel. The {other} kernel cannot run here: {cause}.")
+            return Layout(kernel)
+        if kernel.name == name:
+            raise InputError(f"`attention_kernel` is {name}, which cannot run here: {failure}. Set it to `auto`.")
+        failures[kernel.name] = failure
+    causes = "; ".join(f"{other}: {cause}" for other, cause in failures.items())
+    return Layout(fallback=f"no attention kernel for the packed one can run here ({causes})")
 
 
 def _examples(scorer: Scorer, seed: int) -> list[Example]:
-    """Two pairs. Only the first pair's answers depend on the seed, and no length or order in the row does."""
+    """Two pairs. Only the first pair's first answer depends on the seed, and no length or order in the row does."""
     config = scorer.transformer.config.get_text_config()
     usable = np.setdiff1d(np.arange(min(config.vocab_size, 256)), [getattr(config, "pad_token_id", None) or 0])
     fixed, varied = np.random.default_rng(0), np.random.default_rng(seed + 1)
+    # In 16 bits it takes a mean over many tokens to tell a mistake from noise.
+    length = 32 if scorer.placement.autocast else 8
 
-    def ids(first: int, length: int, source: np.random.Generator = fixed) -> np.ndarray:
-        return np.array([usable[first], *source.choice(usable, length - 1)], np.int32)
+    def ids(first: int, size: int, source: np.random.Generator = fixed) -> np.ndarray:
+        return np.array([usable[first], *source.choice(usable, size - 1)], np.int32)
 
     return [
-        Example(ids(3, 9), (Answer.trained(ids(3, 12, varied)), Answer.trained(ids(4, 5)))),
-        Example(ids(4, 4), (Answer.trained(ids(3, 6)), Answer.trained(ids(4, 8)))),
+        Example(ids(3, 9), (Answer.trained(ids(3, length + 4, varied)), Answer.trained(ids(4, length - 3)))),
+        Example(ids(4, 4), (Answer.trained(ids(3, length - 2)), Answer.trained(ids(4, length)))),
     ]
 
 
-def _score(scorer: Scorer, layout: Layout, examples: list[Example], witness: Witness | None = None) -> list[Tensor]:
-    """The figures of each answer."""
+def _score(scorer: Scorer, layout: Layout, seed: int = 0, trace: AttentionTrace | None = None) -> list[Tensor]:
+    """A tensor for each answer: its tokens' log-probs, or its rewards when it is truncated at every other token."""
     scorer.use(layout)
-    scores = scorer(scorer.batch(examples), witness=witness)
-    if scorer.is_reward_model:
-        return list(scores.rewards[:, None])
-    return [logps[: tokens.sum()] for logps, tokens in zip(scores.logps, scores.batch.is_token, strict=True)]
+    examples = _examples(scorer, seed)
+    if not scorer.is_reward_model:
+        batch = scorer.batch(examples)
+        return batch.by_answer(scorer(batch, trace=trace).logps)
+    truncated = [
+        Example(example.prompt, tuple(Answer.trained(answer.ids[:end]) for end in range(len(answer.ids), 0, -2)))
+        for example in examples
+        for answer in example.answers
+    ]
+    return list(scorer(scorer.batch(truncated), trace=trace).rewards.split([len(one.answers) for one in truncated]))
 
 
-def _agree(scorer: Scorer, expected: list[Tensor], found: list[Tensor]) -> bool:
-    return bool((torch.cat(expected) - torch.cat(found)).abs().mean() <= tolerance(scorer))
+def _on_any_rank(reason: str | None) -> str | None:
+    return next(filter(None, ranks.gather(reason)), None)
 
 
-def _object_to_packing(scorer: Scorer, own: list[Tensor], max_length: int, training: bool) -> str | None:
-    config = scorer.transformer.config.get_text_config()
-    if objection := _object_to_config(config, max_length):
-        return objection
-    if not scorer.use(Layout(packed=True)):
+def _why_not_exact(scorer: Scorer, own: Baseline, max_length: int, trace: AttentionTrace) -> str | None:
+    """With dense attention, so that what is found here is the model's doing and not a kernel's."""
+    config, dense = scorer.transformer.config.get_text_config(), Layout(Dense())
+    if reason := _unsupported_config(config, max_length):
+        return reason
+    if not scorer.use(dense):
         return "its attention cannot be replaced"
-    witness = Witness()
     try:
-        packed = _score(scorer, Layout(packed=True), _examples(scorer, seed=0), witness)
-        beside_others = _score(scorer, Layout(packed=True), _examples(scorer, seed=1), Witness())
+        packed, beside_another = _score(scorer, dense, trace=trace), _score(scorer, dense, seed=1)
+        reason = min(trace.unsupported, default=None)
     except Exception as error:
-        return f"it fails on a packed row ({error})"
-    if witness.objections:
-        return min(witness.objections)
-    if [_within(rule.window, max_length) for rule in witness.layers] != _windows(config, max_length):
+        reason = f"it fails on a packed row ({summary_of(error)})"
+    if reason := _on_any_rank(reason):
+        return reason
+    if [_within(layer.options.window, max_length) for layer in trace.layers] != _windows(config, max_length):
         return "its layers do not attend as its config says"
-    # Unlike the comparison below, this one is sharp in half precision too: the same arithmetic runs twice.
-    if not (torch.cat(packed[1:]) - torch.cat(beside_others[1:])).abs().max() <= 1e-4:
+    if _rounds_by_batch(scorer):
+        leaks = not own.difference(packed[:1] + beside_another[1:]).is_rounding
+    else:  # the same arithmetic runs twice, so this finds the least leak in 16 bits too
+        leaks = not (torch.cat(packed[1:]) - torch.cat(beside_another[1:])).abs().max() <= 1e-4
+    if any(ranks.gather(leaks)):
         return "one answer's tokens change another's scores"
-    if not _agree(scorer, own, packed):
-        return "its scores differ between the layouts"
-    dropout = training and _attention_dropout(scorer.transformer)
-    return _object_to_kernel(witness, scorer, dropout) if training else None
+    return None if own.difference(packed).is_rounding else "its scores differ between the layouts"
+
+
+def _rounds_by_batch(scorer: Scorer) -> bool:
+    """The other tokens of a batch decide the shape of an expert's products, and int8's outlier columns."""
+    return is_int8(scorer) or any("experts" in name for name, _ in scorer.transformer.named_parameters())
+
+
+def _why_not_usable(
+    kernel: Kernel, scorer: Scorer, own: Baseline, layers: list[AttentionLayer], training: bool
+) -> str | None:
+    """Alone first, where a failure leaves no sharded forward pass half run, and then inside the model."""
+    failures = (kernel_failure(kernel, layer, scorer.placement.device, training) for layer in layers)
+    if failure := _on_any_rank(next(filter(None, failures), None)):
+        return failure
+    return None if own.difference(_score(scorer, Layout(kernel))).is_rounding else "the model's scores differ with it"
 
 
 def _attention_dropout(model: Any) -> float:
@@ -118,7 +159,7 @@ def _windows(config: Any, max_length: int) -> list[int | None]:
     return [_within(config.sliding_window, max_length) if slides else None for slides in sliding]
 
 
-def _object_to_config(config: Any, max_length: int) -> str | None:
+def _unsupported_config(config: Any, max_length: int) -> str | None:
     """What a short probe cannot see."""
     if others := set(_layer_types(config)) - {"full_attention", "sliding_attention"}:
         return f"it has {min(others)} layers"
@@ -128,49 +169,4 @@ def _object_to_config(config: Any, max_length: int) -> str | None:
             switch = rope.get("original_max_position_embeddings") or config.max_position_embeddings
             if switch < max_length:
                 return f"its rotary scaling changes with a batch's longest sequence past {switch} tokens"
-    return None
-
-
-def dense_attention(query: Tensor, key: Tensor, value: Tensor, row: PackedRow, rule: Rule) -> Tensor:
-    """The plain twin of `attend`, with a mask over the whole row."""
-    place, end, position = (torch.tensor(a, device=query.device) for a in (range(row.length), row.ends, row.positions))
-    sees = (
-        (place <= place[:, None])
-        & (place[:, None] < end)
-        & (position[:, None] - position < (rule.window or row.length))
-    )
-    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1).float() for states in (key, value))
-    scores = query.float() @ key.mT * rule.scale
-    if rule.softcap:
-        scores = (scores / rule.softcap).tanh() * rule.softcap
-    return (scores.masked_fill(~sees, -torch.inf).softmax(-1) @ value).transpose(1, 2)
-
-
-def _object_to_kernel(witness: Witness, scorer: Scorer, dropout: float) -> str | None:
-    """The backward pass, on the attention alone: all else is the model's own code, and may be sharded."""
-    device = scorer.placement.device
-    row = PackedRow(sequences_of(_examples(scorer, seed=0)), flex.BLOCK if device.type == "cuda" else 1)
-    source = torch.Generator().manual_seed(0)
-    for rule, heads, shared_heads, width, value_width, dtype in witness.shapes:
-        shapes = (heads, width), (shared_heads, width), (shared_heads, value_width)
-        states = [torch.randn(1, n, row.length, size, generator=source).to(device, dtype) for n, size in shapes]
-        query, key, value = (tensor.requires_grad_() for tensor in states)
-        short = dataclasses.replace(rule, window=rule.window and 6)
-        try:
-            with torch.enable_grad():
-                found, expected = (
-                    torch.cat(
-                        [g.flatten() for g in torch.autograd.grad(f(query, key, value, row, short).sin().sum(), states)]
-                    )
-                    for f in (attend, dense_attention)
-                )
-                if dropout:
-                    attend(query, key, value, row, dataclasses.replace(rule, dropout=dropout))
-        except Exception as error:
-            return f"the attention kernel failed ({error})"
-        if (
-            not (found - expected).float().norm()
-            <= (0.005 if dtype == torch.float32 else 0.05) * expected.float().norm()
-        ):
-            return "the attention kernel's gradients are wrong"
     return None

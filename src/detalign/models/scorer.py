@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,8 +10,7 @@ from torch import Tensor, nn
 
 from detalign.distributed.placement import Placement
 from detalign.errors import DetalignError
-from detalign.models import flex
-from detalign.models.attention import PACKED, Witness
+from detalign.models.attention.interface import PACKED, AttentionTrace
 from detalign.models.forward import Layout, Request, is_reward_model, transformer_of
 from detalign.models.head import Head
 from detalign.packing.batch import Batch
@@ -22,20 +20,21 @@ from detalign.records import Example
 @dataclass(frozen=True)
 class Scores:
     batch: Batch
-    figures: Tensor
+    values: Tensor
+    """[3, distinct targets] as `read_log_softmax` gives them, or [1, answers] from a reward model."""
     router_loss: Tensor | None = None
 
     @property
     def rewards(self) -> Tensor:
         """From a reward model, one an answer."""
-        return self.figures[0]
+        return self.values[0]
 
     @property
     def weights(self) -> Tensor:
         return self.batch.weights
 
-    def _per_token(self, figure: int) -> Tensor:
-        return self.figures[figure][self.batch.targets].masked_fill(self.batch.weights == 0, 0)
+    def _per_token(self, row: int) -> Tensor:
+        return self.values[row][self.batch.targets].masked_fill(self.batch.weights == 0, 0)
 
     @functools.cached_property
     def logps(self) -> Tensor:
@@ -56,7 +55,7 @@ class Scorer:
         self.model, self.placement = model, placement
         self.transformer = transformer_of(model)
         self.is_reward_model = is_reward_model(model)
-        self.layout = Layout(packed=False, own_head=True)
+        self.layout = Layout(own_head=True)
         self._own_attention = self.transformer.config._attn_implementation
         self._pad_id = getattr(self.transformer.config.get_text_config(), "pad_token_id", None) or 0
 
@@ -71,25 +70,24 @@ class Scorer:
     def own_attention(self) -> Iterator[None]:
         """For calling the model as transformers does, to generate."""
         layout = self.layout
-        self.use(Layout(packed=False))
+        self.use(Layout())
         try:
             yield
         finally:
             self.use(layout)
 
     def batch(self, examples: Sequence[Example]) -> Batch:
-        multiple = math.lcm(flex.BLOCK if self.placement.device.type == "cuda" else 1, self.placement.split.sp)
-        return Batch(examples, self.layout.packed, self.placement.device, self._pad_id, multiple)
+        return Batch(examples, self.layout.packed, self.placement.device, self._pad_id, self.placement.split.sp)
 
     def __call__(
         self,
         batch: Batch,
         head: Head = Head(),  # noqa: B008
         router_loss: bool = False,
-        witness: Witness | None = None,
+        trace: AttentionTrace | None = None,
     ) -> Scores:
         group = self.placement.sequence_group if self.layout.packed else None
-        request = Request(batch, self.layout, self.placement.autocast, head, router_loss, group, witness)
+        request = Request(batch, self.layout, self.placement.autocast, head, router_loss, group, trace)
         with explained_out_of_memory(batch):
             return Scores(batch, **self.model(request=request))
 

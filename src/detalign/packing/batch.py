@@ -23,7 +23,7 @@ class PackedRow:
     """Sequences laid out as a prefix tree, depth first: tokens with which several of them start stand once."""
 
     def __init__(self, sequences: Sequence[Ids], multiple: int = 1) -> None:
-        self.places: list[Index] = [np.empty(0, np.int64)] * len(sequences)
+        self.token_indices: list[Index] = [np.empty(0, np.int64)] * len(sequences)
         """For each sequence, where its tokens are in the row."""
         self.spans: list[Span] = []
         self.length = 0
@@ -31,24 +31,26 @@ class PackedRow:
         path = np.empty(0, np.int64)
         for index, shared in _shared_starts(sequences):
             new = len(sequences[index]) - shared
-            path = self.places[index] = np.concatenate([path[:shared], np.arange(self.length, self.length + new)])
+            path = self.token_indices[index] = np.concatenate(
+                [path[:shared], np.arange(self.length, self.length + new)]
+            )
             if new:
                 self._add(Span(shared, new))
                 paths.append(path)
         self.useful = self.length
-        if filler := -self.length % multiple:
-            paths.append(np.arange(self.length, self.length + filler))
-            self._add(Span(0, filler))
+        if padding := -self.length % multiple:
+            paths.append(np.arange(self.length, self.length + padding))
+            self._add(Span(0, padding))
 
         self.keys: Index = np.concatenate(paths)
-        """The places that each span attends to, one span after another."""
+        """The token indices that each span attends to, one span after another."""
         self.positions: Index = np.concatenate([np.arange(shared, shared + new) for shared, new in self.spans])
         self.ends: Index = np.zeros(self.length, np.int64)
-        """A token is seen from itself up to this place, since all that continue it follow it in the row."""
+        """A token is seen from itself up to this index, since all that continue it follow it in the row."""
         for path in paths:
             self.ends[path] = path[-1] + 1
-        self.memo: dict[Any, Any] = {}
-        """Masks that the first layer builds and the others reuse."""
+        self.masks: dict[Any, Any] = {}
+        """What a kernel builds from the row in the first layer, and reuses in the others."""
 
     def _add(self, span: Span) -> None:
         self.spans.append(span)
@@ -85,7 +87,7 @@ def padded_length(examples: Sequence[Example]) -> int:
 class Batch:
     """Not a dataclass, because FSDP rebuilds those and casts the tensors in them.
 
-    A place is an index into the flattened `input_ids`. Answers are numbered through all examples, in order.
+    A token index points into the flattened `input_ids`. Answers are numbered through all examples, in order.
     """
 
     def __init__(
@@ -94,19 +96,19 @@ class Batch:
         sequences = sequences_of(examples)
         self.row = PackedRow(sequences, multiple) if packed else None
         if self.row:
-            shape, places = (1, self.row.length), self.row.places
+            shape, indices = (1, self.row.length), self.row.token_indices
         else:
             shape = (len(sequences), max(map(len, sequences)))
-            places = [line * shape[1] + np.arange(len(ids)) for line, ids in enumerate(sequences)]
-        all_places = np.concatenate(places)
+            indices = [number * shape[1] + np.arange(len(ids)) for number, ids in enumerate(sequences)]
+        all_indices = np.concatenate(indices)
         ids = np.full(shape, pad_id, np.int64)
-        ids.flat[all_places] = np.concatenate(sequences)
+        ids.flat[all_indices] = np.concatenate(sequences)
 
         answers = [(len(example.prompt), answer) for example in examples for answer in example.answers]
         trained = [np.flatnonzero(answer.weights) for _, answer in answers]
         offsets = [start + tokens for (start, _), tokens in zip(answers, trained, strict=True)]
-        predicted = np.concatenate([line[at] for line, at in zip(places, offsets, strict=True)])
-        predictors = np.concatenate([line[at - 1] for line, at in zip(places, offsets, strict=True)])
+        predicted = np.concatenate([sequence[at] for sequence, at in zip(indices, offsets, strict=True)])
+        predictors = np.concatenate([sequence[at - 1] for sequence, at in zip(indices, offsets, strict=True)])
         distinct, first, target_of_token = np.unique(predicted, return_index=True, return_inverse=True)
 
         # Laid out as [answers, trained tokens], so that a sum over an answer needs no atomic adds.
@@ -121,12 +123,12 @@ class Batch:
 
         self.input_ids = tensor(ids)
         self.position_ids = tensor(self.row.positions[None]) if self.row else None
-        self.uses = tensor(np.bincount(all_places, minlength=ids.size).reshape(shape))
-        """How many sequences each place belongs to: 0 for padding, more than 1 where it is shared."""
+        self.uses = tensor(np.bincount(all_indices, minlength=ids.size).reshape(shape))
+        """How many sequences each token belongs to: 0 for padding, more than 1 where it is shared."""
         self.predictors = predictors[first]
-        """For each distinct target, the place whose hidden state predicts it."""
+        """For each distinct target, the index of the token whose hidden state predicts it."""
         self.target_ids = ids.flat[distinct]
-        self.last_places = np.array([line[-1] for line in places])
+        self.last_indices = np.array([sequence[-1] for sequence in indices])
         self.targets = tensor(targets)
         """[answers, trained tokens]: which distinct target each is."""
         self.weights = tensor(weights)
@@ -134,3 +136,7 @@ class Batch:
         self.is_token = is_token
         self.useful_tokens = self.row.useful if self.row else packed_length(examples)
         self.computed_tokens = ids.size
+
+    def by_answer(self, values: torch.Tensor) -> list[torch.Tensor]:
+        """From [answers, trained tokens] to a tensor for each answer."""
+        return [row[:count] for row, count in zip(values, self.is_token.sum(1), strict=True)]

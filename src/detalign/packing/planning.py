@@ -15,7 +15,7 @@ from detalign.records import Example
 Group = list[int]
 """Indices into the examples that are being planned."""
 
-# The CPU's attention copies a shared start for each answer, so a budget may hold only this many times its tokens.
+# Attention copies the keys of a shared start for each answer, so a budget may hold only this many times its tokens.
 _MOST_SHARING = 4
 # The share of a step's tokens that sharing has to save, to be worth micro-batches that are less even.
 _LEAST_SAVING = 0.03
@@ -90,8 +90,8 @@ def _with_neighbours(units: list[Group], length: Callable[[Group], int], budget:
                 load = cost
         return groups
 
-    places = math.ceil(len(runs(budget)) / ranks) * ranks
-    least_limit = bisect.bisect_left(range(budget), True, key=lambda limit: len(runs(limit)) <= places)
+    count = math.ceil(len(runs(budget)) / ranks) * ranks
+    least_limit = bisect.bisect_left(range(budget), True, key=lambda limit: len(runs(limit)) <= count)
     return [sorted(group) for group in runs(least_limit)]
 
 

@@ -22,7 +22,7 @@ from detalign.sources import ModelSource
 from detalign.storage.cache import Entry
 from detalign.terminal import notice
 
-_VERSION = 1
+_VERSION = 2
 """Raise it when the stored values would change."""
 
 

@@ -146,8 +146,8 @@ class Attempt:
         setup = self.setup
         if self.reference.train and setup.reference_source is setup.start.source:
             streamed = isinstance(setup.train, ExampleStream)
-            example = next(setup.steps_from(0, None)).examples[0] if streamed else setup.train[0]  # type: ignore[index]
-            agreement.check_agreement(self.scorer, self.reference.train, 0, example)
+            examples: Any = next(setup.steps_from(0, None)).examples if streamed else setup.train
+            agreement.check_agreement(self.scorer, self.reference.train, examples)
 
     def _moving_weights(self) -> list[Any]:
         scores = self.reference.train

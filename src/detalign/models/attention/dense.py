@@ -1,0 +1,29 @@
+"""Attention with a mask over the whole row, in fp32: what the probe holds the kernels against."""
+
+import torch
+from torch import Tensor
+
+from detalign.models.attention.kernel import AttentionLayer, AttentionOptions
+from detalign.packing.batch import PackedRow
+
+
+class Dense:
+    name = "dense"
+
+    def unsupported(self, layer: AttentionLayer, device: torch.device) -> str | None:
+        return None
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, row: PackedRow, options: AttentionOptions) -> Tensor:
+        # From the sequences themselves, and not from the spans or ends that the kernels read.
+        visible = torch.eye(row.length, dtype=torch.bool)
+        for indices in map(torch.from_numpy, row.token_indices):
+            causal = torch.ones(len(indices), len(indices), dtype=torch.bool).tril()
+            visible[indices[:, None], indices] = causal.triu(1 - (options.window or row.length))
+        with torch.autocast(query.device.type, enabled=False):
+            group = query.shape[1] // key.shape[1]
+            keys, values = (states.float().repeat_interleave(group, 1).transpose(0, 1) for states in (key, value))
+            scores = query.float().transpose(0, 1) @ keys.mT * options.scale
+            if options.softcap:
+                scores = (scores / options.softcap).tanh() * options.softcap
+            weights = scores.masked_fill(~visible.to(query.device), -torch.inf).softmax(-1)
+            return (weights @ values).transpose(0, 1).to(value.dtype)

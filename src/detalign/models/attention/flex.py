@@ -1,0 +1,125 @@
+"""FlexAttention, with a block mask from the row. It compiles with Triton, and has fp32 and soft caps."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import pad
+
+from detalign.distributed.machine import missing_triton_compiler
+from detalign.models.attention.kernel import AttentionLayer, AttentionOptions
+from detalign.packing.batch import PackedRow
+
+BLOCK = 128
+
+
+class RowMask(NamedTuple):
+    end: Tensor
+    position: Tensor
+    earliest: Tensor
+    """The window, as a tensor, so that layers with and without one run the same kernel."""
+    blocks: tuple[Tensor, ...]
+    """The counts and indices of the blocks to visit, as BlockMask takes them."""
+
+    def for_flex(self) -> BlockMask:
+        end, position, earliest, blocks = self
+
+        def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (key <= query) & (query < end[key]) & (position[key] > earliest[query])
+
+        listed = dict(zip(_BLOCK_LISTS, blocks, strict=True))
+        return BlockMask(seq_lengths=(len(end), len(end)), BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=visible, **listed)  # type: ignore[arg-type]
+
+
+_BLOCK_LISTS = [f"{kind}_{what}" for kind in ("kv", "full_kv", "q", "full_q") for what in ("num_blocks", "indices")]
+
+
+class Flex:
+    name = "flex"
+
+    def unsupported(self, layer: AttentionLayer, device: torch.device) -> str | None:
+        if layer.options.dropout:
+            return "it has no attention dropout"
+        if layer.dtype != torch.float32 and torch.cuda.get_device_capability(device) < (8, 0):
+            return "Triton uses no tensor cores on a GPU older than Ampere"
+        return missing_triton_compiler()
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, row: PackedRow, options: AttentionOptions) -> Tensor:
+        if ("flex", options.window) not in row.masks:
+            row.masks["flex", options.window] = row_mask(row, options.window, query.device)
+        # Each layout, autocast state and set of inputs with gradients would be compiled anew, so there is one of each.
+        training = torch.is_grad_enabled() and any(states.requires_grad for states in (query, key, value))
+        with torch.autocast(query.device.type, enabled=False), torch.set_grad_enabled(training):
+            inputs = (_padded(states, _padded_length(row), training) for states in (query, key, value))
+            head_bytes = query.element_size() * 2 ** (max(query.shape[2], value.shape[2]) - 1).bit_length()
+            mask, tiles = row.masks["flex", options.window], _kernel_options(head_bytes, query.device)
+            output = _compiled()(*inputs, mask, options.scale, options.softcap, tiles)
+        return output[: row.length]
+
+
+def _padded_length(row: PackedRow) -> int:
+    """Whole blocks, and at least two, since a single block would be compiled as a case of its own."""
+    return max(2 * BLOCK, row.length + -row.length % BLOCK)
+
+
+def _padded(states: Tensor, length: int, training: bool) -> Tensor:
+    states = pad(states, (0, 0, 0, 0, 0, length - len(states))).contiguous()
+    torch._dynamo.maybe_mark_dynamic(states, 0)
+    return states.requires_grad_() if training else states
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: RowMask, scale: float, softcap: float | None, tiles: Any
+) -> Tensor:
+    query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
+    score_mod = (lambda score, batch, head, row, column: (score / softcap).tanh() * softcap) if softcap else None
+    output = flex_attention(query, key, value, score_mod, mask.for_flex(), scale, True, kernel_options=tiles)
+    return output[0].transpose(0, 1)
+
+
+@functools.cache
+def _compiled() -> Callable[..., Tensor]:
+    """Only the sizes that are marked are symbolic, so the first compilation serves every row."""
+    # With `fullgraph`, passing the limit is an error. Without it attention would run unfused, in quadratic memory.
+    return torch.compile(_attend, dynamic=False, fullgraph=True, recompile_limit=128)  # type: ignore[call-overload]
+
+
+@functools.cache
+def _kernel_options(head_bytes: int, device: torch.device) -> dict[str, Any]:
+    """PyTorch's tiles, or smaller ones where those would not fit the GPU's shared memory."""
+    gpu: Any = torch.cuda.get_device_properties(device)
+    heads_that_fit = gpu.shared_memory_per_block_optin // head_bytes
+    if heads_that_fit >= 320:
+        return {"IS_DIVISIBLE": True}
+    tile, stages = (32, 2) if heads_that_fit >= 192 else (16, 1)
+    tiles = dict.fromkeys(("fwd_BLOCK_M", "fwd_BLOCK_N", *(f"bwd_BLOCK_{s}" for s in ("M1", "N1", "M2", "N2"))), tile)
+    return tiles | {"IS_DIVISIBLE": True, "num_stages": stages, "num_warps": 4}
+
+
+def row_mask(row: PackedRow, window: int | None, device: torch.device) -> RowMask:
+    """Finds the blocks to visit from each block's extremes, so that the square of the row is never built."""
+    length = _padded_length(row)
+    reach = window or length
+    positions = np.pad(row.positions, (0, length - row.length))
+    ends = np.concatenate([row.ends, np.arange(row.length, length) + 1])  # padding sees only itself
+    at, until = positions.reshape(-1, BLOCK), ends.reshape(-1, BLOCK)
+    starts = np.arange(0, length, BLOCK)[:, None]  # queries go down, and keys across
+    some = (starts >= starts.T) & (until.max(1) > starts) & (at.min(1)[:, None] - at.max(1) < reach)
+    every = (starts > starts.T) & (until.min(1) >= starts + BLOCK) & (at.max(1)[:, None] - at.min(1) < reach)
+
+    def tensor(array: np.ndarray) -> Tensor:
+        result = torch.from_numpy(np.ascontiguousarray(array, np.int32)).to(device, non_blocking=True)
+        torch._dynamo.maybe_mark_dynamic(result, [dim for dim, size in enumerate(result.shape) if size > 1])
+        return result
+
+    partial = some & ~every
+    lists = (
+        array[None, None]
+        for blocks in (partial, every, partial.T, every.T)
+        for array in (blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable"))
+    )
+    return RowMask(tensor(ends), tensor(positions), tensor(positions - reach), tuple(map(tensor, lists)))

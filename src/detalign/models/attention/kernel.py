@@ -1,0 +1,42 @@
+"""What a layer asks of attention, and what a kernel offers."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from detalign.packing.batch import PackedRow
+
+
+@dataclass(frozen=True)
+class AttentionOptions:
+    scale: float
+    window: int | None = None
+    """How many tokens a query sees, itself included."""
+    softcap: float | None = None
+    dropout: float = 0.0
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    """All that decides whether a kernel can run a layer, and which code it compiles for it."""
+
+    heads: int
+    key_heads: int
+    head_size: int
+    value_size: int
+    dtype: torch.dtype
+    options: AttentionOptions
+
+
+class Kernel(Hashable, Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def unsupported(self, layer: AttentionLayer, device: torch.device) -> str | None:
+        """Why it cannot run this layer here, as far as that is known without trying."""
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, row: PackedRow, options: AttentionOptions) -> Tensor:
+        """Takes and returns [tokens, heads, head size], with any strides. Keys may have fewer heads than queries."""
