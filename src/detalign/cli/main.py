@@ -5,6 +5,7 @@ import typer
 from detalign.cli import cache
 from detalign.cli.check import check
 from detalign.cli.data import data
+from detalign.cli.doctor import doctor
 from detalign.cli.generate import generate
 from detalign.cli.init import init
 from detalign.cli.report import report
@@ -20,6 +21,7 @@ app.command()(data)
 app.command()(report)
 app.command()(generate)
 app.command()(score)
+app.command()(doctor)
 app.add_typer(cache.app, name="cache")
 
 
