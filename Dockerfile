@@ -6,13 +6,19 @@
 ARG BASE=nvidia/cuda:13.0.1-devel-ubuntu24.04
 FROM ${BASE}
 
+# g++ and python3-dev are also for Triton, which FlexAttention compiles with.
 # sshd and pdsh are for determined.launch.deepspeed on several nodes, the ibverbs packages for NCCL over InfiniBand.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        ca-certificates g++ git ibverbs-providers libaio-dev libibverbs1 openssh-client openssh-server pdsh \
-        python3 python3-dev python3-venv \
+        ca-certificates g++ git ibverbs-providers libaio-dev libibverbs1 libnss-extrausers \
+        openssh-client openssh-server pdsh python3 python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/* /etc/ssh/ssh_host_* \
     && mkdir -p /run/sshd
+
+# A trial that does not run as root has its user in /run/determined/etc, and ssh must find it there.
+RUN rm -rf /var/lib/extrausers \
+    && ln -s /run/determined/etc /var/lib/extrausers \
+    && sed -i -E '/^(passwd|group|shadow):/ s/$/ extrausers/' /etc/nsswitch.conf
 
 ARG PROJECT=.
 COPY ${PROJECT}/pyproject.toml ${PROJECT}/constraints.txt /opt/detalign/
