@@ -14,13 +14,13 @@ from detalign.records import Example, Examples
 ReferenceScores = Callable[[Sequence[int], Sequence[Example], Batch], Tensor]
 
 
-_CANDIDATES, _ENOUGH_TOKENS = 64, 32
+_CANDIDATES, ENOUGH_TOKENS = 64, 32
 
 
 def _suitability(example: Example) -> tuple[int, int]:
     """Answers long enough for a mistake to stand out from noise, and beyond that the shorter the better."""
     trained = min(int(np.count_nonzero(answer.weights)) for answer in example.answers)
-    return min(trained, _ENOUGH_TOKENS), -packed_length([example])
+    return min(trained, ENOUGH_TOKENS), -packed_length([example])
 
 
 def check_agreement(policy: Scorer, reference: ReferenceScores, examples: Examples | Sequence[Example]) -> None:
