@@ -1,5 +1,6 @@
 """`detalign generate`."""
 
+import random
 from typing import Annotated
 
 import typer
@@ -27,9 +28,10 @@ def generate(
         raise InputError("`--prompt` is empty. Give the text to answer.")
     source = sources.resolve(model, cache_folder())
 
-    from detalign.inference.generate import Sampling, answers
+    from detalign.generation.sampler import Sampling
+    from detalign.inference.generate import answers
     from detalign.inference.opening import open_model
 
-    sampling = Sampling(max_new_tokens, temperature, top_p, seed)
+    sampling = Sampling(max_new_tokens, temperature, top_p, seed=random.getrandbits(63) if seed is None else seed)
     for number, answer in enumerate(answers(open_model(source, trust_remote_code), model, prompt, system, sampling)):
         print("\n" * bool(number) + visible(answer), flush=True)

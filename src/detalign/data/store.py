@@ -48,7 +48,7 @@ RECORD = np.dtype(
 
 class Stored:
     def __init__(self, part: Part, folder: Path) -> None:
-        self.part = part
+        self.part, self.key = part, folder.name
         self.records = _mapped(folder / "records.bin", RECORD)
         self._ids = _mapped(folder / "ids.bin", np.int32)
         self._weights = _mapped(folder / "weights.bin", np.float32)
@@ -102,7 +102,7 @@ class Store:
 @functools.cache
 def _code_key() -> str:
     """An entry outlives neither a change to this package nor one to the library that renders templates."""
-    return hash_value([version("transformers"), *map(hash_file, sorted(Path(__file__).parent.glob("*.py")))])
+    return hash_value([version("transformers"), *map(hash_file, sorted(Path(__file__).parent.rglob("*.py")))])
 
 
 @dataclass

@@ -6,8 +6,11 @@ from typing import Any
 import transformers
 
 from detalign.config.sections import ModelKwargs
+from detalign.distributed.placement import Placement
 from detalign.errors import InputError
+from detalign.models.forward import accept_batches
 from detalign.models.load import is_classifier, load_config, load_for_inference
+from detalign.models.scorer import Scorer
 from detalign.sources import ModelSource
 from detalign.terminal import notice, progress
 
@@ -30,6 +33,38 @@ class Opened:
         return load_for_inference(
             self.source, self.is_reward_model, quantization=quantization, trust_remote_code=self.trust_remote_code
         )
+
+    def scorer(self) -> Scorer:
+        """Loads the weights, whole on this rank's device."""
+        model = self.load()
+        if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+            raise InputError(f"{self.source.adapter} tunes a prompt or a prefix, which is not supported. Use LoRA.")
+        accept_batches(model)
+        return Scorer(model, Placement(model.device, model.dtype, model.dtype))
+
+    def require_language_model(self, name: str) -> None:
+        if self.is_reward_model:
+            raise InputError(
+                f"{name} is a reward model, and writes no text. Use `detalign score`, or an SFT or DPO model."
+            )
+
+    def require_reward_model(self, name: str) -> None:
+        if not self.is_reward_model:
+            raise InputError(
+                f"{name} is a causal language model, and has no reward head to score with. Give a reward model: "
+                "the result of `detalign.entrypoints.rm`, or any sequence classifier with one label. For its answers, "
+                "use `detalign generate`."
+            )
+        if not self.source.is_reward_adapter and self.config.num_labels != 1:
+            raise InputError(
+                f"{name} has a head for {self.config.num_labels} classes, and a reward model has one score. "
+                "Train one from it with `detalign.entrypoints.rm`."
+            )
+        if not self.tokenizer.chat_template:
+            raise InputError(
+                f"{name} has no chat template, so there is no telling how it reads a conversation. "
+                "Put the one that it was trained with beside its tokenizer, as chat_template.jinja."
+            )
 
 
 def open_model(source: ModelSource, trust_remote_code: bool) -> Opened:

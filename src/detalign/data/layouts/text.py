@@ -48,13 +48,33 @@ def read_conversation(layout: str, row: Fields, kind: RowKind) -> Conversation:
     check_kind(kind, paired=len(conversation.answers) > 1, labelled="label" in row)
     if "label" in row and len(conversation.answers) == 1:
         conversation.label = read_label(row["label"], kind)
+    conversation.margin = read_margin(row)
+    return _with_context(conversation, row)
+
+
+def read_prompt(layout: str, row: Fields) -> Conversation:
+    """All before the row's last answer. It may have none, and what it has is not read unless it holds the prompt."""
+    if layout == "plain text":
+        raise Unusable("no prompt")
+    if layout in ("pairs", "rated pairs"):
+        answers = (row["chosen"], row["rejected"]) if layout == "pairs" else (row["response1"], row["response2"])
+        asked = _pair(row, *answers)
+    else:
+        turns = _with_system(row, _prompt(row))
+        if not turns:
+            raise Unusable(BLANK_PROMPT)
+        asked = _whole(turns, last_only=True) if turns[-1].role == "assistant" else Conversation(turns, [])
+    return _with_context(Conversation(asked.prompt, [], plain=asked.plain), row)
+
+
+def _with_context(conversation: Conversation, row: Fields) -> Conversation:
+    """Checks the prompt, and adds the row's tools and template settings."""
     if not conversation.plain:
         asked = [turn for turn in conversation.prompt if turn.role != "system"] or conversation.prompt
         if all(turn.is_blank for turn in asked):
             raise Unusable(BLANK_PROMPT)
         if conversation.prompt[-1].role == "assistant":
             raise Unusable("the prompt ends with an assistant turn")
-    conversation.margin = read_margin(row)
     conversation.tools = as_tools(row.get("tools") or _inner(row, "tools"))
     conversation.template_settings = decoded(row.get("chat_template_kwargs"), "`chat_template_kwargs`") or {}
     if not isinstance(conversation.template_settings, dict):

@@ -70,6 +70,14 @@ def _said(turns: list[Turn]) -> list[Any]:
     return [(turn.role, turn.content.strip(), turn.extra.get("tool_calls")) for turn in turns]
 
 
+def prompt_key(turns: list[Turn]) -> int:
+    return _key(_said(turns))
+
+
+def token_prompt_key(ids: list[int]) -> int:
+    return _key(ids, None)
+
+
 class Encoder:
     def __init__(self, tokenizer: Any, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -96,6 +104,28 @@ class Encoder:
         except Unusable as reason:
             return Outcome(prompt_key=outcome.prompt_key, dropped=[str(reason)])
         return outcome
+
+    def encode_prompt(self, conversation: Conversation, answer_tokens: int, ids: Ids | None = None) -> Ids:
+        """What training gives the model before an answer of that length. `ids` are those of a row of token ids."""
+        if ids is not None:
+            return self._cut_prompt(ids, answer_tokens, plain=True)
+        turns = self._tidy(conversation.prompt, conversation, Outcome())
+        if conversation.plain:
+            ids, _ = self._sequences.plain(turns, [])
+        else:
+            self._template.check_tools(conversation)
+            ids, _ = self._sequences.answers(Renderer(self._template, conversation, set()), turns, [])
+        return self._cut_prompt(ids, answer_tokens, conversation.plain)
+
+    def encode_scored(self, conversation: Conversation, answer: str) -> Example:
+        """A prompt and one answer, which may be blank, as a reward model reads them."""
+        turns, answers = self._tidy(conversation.prompt, conversation, Outcome()), [[Turn("assistant", answer)]]
+        if conversation.plain:
+            ids, (encoded,) = self._sequences.plain(turns, answers)
+        else:
+            ids, (encoded,) = self._sequences.scored(Renderer(self._template, conversation, set()), turns, answers)
+        short = self._cut_prompt(ids, len(encoded.ids), conversation.plain)
+        return Example(short, (cut_answer(encoded, self.recipe.limits.answer_room(len(short))),))
 
     def _token_row(self, layout: str, row: dict[str, Any], outcome: Outcome) -> None:
         example = read_token_row(layout, row, self.recipe.kind, self.recipe.limits, self._vocabulary)

@@ -1,0 +1,130 @@
+"""The `judge` and `generation` sections, and the names of the metrics that come from a model's answers."""
+
+import re
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from detalign.config.base import Section
+from detalign.config.sections import Source
+
+MAX_TOKENS_PER_BATCH = 32_768
+SCORING_TOKENS = 8192
+MOST_ROWS = 256
+"""Of one generated batch. Each row holds a few fp32 copies of its logits."""
+
+JUDGED_PROMPTS, JUDGED_TOKENS = 256, 256
+UNJUDGED_PROMPTS = 16
+
+FLAG_METRICS = {"unchanged": "eval_unchanged", "degenerate": "eval_degenerate"}
+"""A flag is reported as a metric of 0 or 1, so that it reaches all that metrics reach."""
+ANSWER_METRICS = ("eval_kl", "eval_answer_tokens", "eval_stop_rate", "eval_repeat_rate", *FLAG_METRICS.values())
+JUDGE_METRICS = ("eval_win_rate", "eval_lc_win_rate", "eval_score", "eval_unjudged_rate")
+
+_FUNCTION = re.compile(r"(.+\.py|(?!(experiment|trial):)[A-Za-z_][\w.]*):[A-Za-z_][\w.]*")
+_KINDS = ("reward_model", "function", "endpoint")
+_OWN_KEYS = {
+    "reward_model": {"trust_remote_code"},
+    "function": set(),
+    "endpoint": {"model", "rubric", "timeout", "retries", "concurrency", "request"},
+}
+
+
+def flags_of(metrics: dict[str, Any]) -> list[str]:
+    return [flag for flag, name in FLAG_METRICS.items() if metrics.get(name)]
+
+
+class JudgeSettings(Section):
+    reward_model: str | None = None
+    trust_remote_code: bool = False
+
+    function: str | None = None
+
+    endpoint: str | None = None
+    model: str | None = None
+    rubric: str | None = None
+    timeout: PositiveFloat = 120.0
+    retries: NonNegativeInt = 6
+    concurrency: PositiveInt = 8
+    request: dict[str, Any] = {}
+    """Added to each request's body. A null removes a field."""
+
+    @classmethod
+    def explain_unknown(cls, key: str) -> str:
+        if "key" in key.lower():
+            return "An endpoint's key goes in the environment variable OPENAI_API_KEY, so that no file holds it."
+        return super().explain_unknown(key)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, given: Any) -> Any:
+        if not isinstance(given, str):
+            return given
+        if "://" in given:
+            return {"endpoint": given}
+        return {"function" if _FUNCTION.fullmatch(given) or given.endswith(".py") else "reward_model": given}
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if sum(bool(getattr(self, kind)) for kind in _KINDS) != 1:
+            raise ValueError("a judge is exactly one of `reward_model`, `function` and `endpoint`.")
+        changed = {key for key, field in type(self).model_fields.items() if getattr(self, key) != field.default}
+        if unused := sorted(changed - {self.kind, *_OWN_KEYS[self.kind]}):
+            raise ValueError(f"`{unused[0]}` has no effect on a `{self.kind}` judge. Remove it.")
+        if self.function and not _FUNCTION.fullmatch(self.function):
+            raise ValueError(f"`{self.function}` names no function. Write `rewards.py:name` or `package.module:name`.")
+        if self.endpoint:
+            url = urlsplit(self.endpoint)
+            if url.scheme not in ("http", "https") or not url.hostname or url.query or url.username:
+                raise ValueError(
+                    "`endpoint` must be a URL such as http://localhost:8000/v1, with no query and no credentials. "
+                    "The key goes in the environment variable OPENAI_API_KEY."
+                )
+            if not self.model:
+                raise ValueError("an endpoint needs the name of its model. Write {endpoint: URL, model: NAME}.")
+        return self
+
+    @property
+    def kind(self) -> str:
+        return next(kind for kind in _KINDS if getattr(self, kind))
+
+    @property
+    def name(self) -> str:
+        return f"{self.model} at {self.endpoint}" if self.endpoint else getattr(self, self.kind)
+
+    @property
+    def metrics(self) -> set[str]:
+        return set(JUDGE_METRICS) - ({"eval_score"} if self.endpoint else set())
+
+
+class Generation(Section):
+    prompts: PositiveInt | None = None
+    datasets: list[Source] = []
+    answers: PositiveInt = 1
+    max_new_tokens: PositiveInt | None = None
+    temperature: NonNegativeFloat = 1.0
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    steps: PositiveInt | None = None
+    max_tokens_per_batch: PositiveInt = MAX_TOKENS_PER_BATCH
+
+    @field_validator("datasets", mode="before")
+    @classmethod
+    def _one_or_many(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str | dict) else given or []
+
+    @model_validator(mode="after")
+    def _answers_differ(self) -> Self:
+        if self.answers > 1 and not self.temperature:
+            raise ValueError("at `temperature: 0` all `answers` to a prompt are the same. Remove one of the two.")
+        if any(source.weight != 1 for source in self.datasets):
+            raise ValueError("`weight` has no effect on prompts to answer. Limit a source with `number_of_samples`.")
+        return self

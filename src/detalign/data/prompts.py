@@ -1,0 +1,180 @@
+"""Prompts for a model to answer, with their messages and their rows' other columns, which judges read."""
+
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from detalign.config.sections import Source
+from detalign.data.conversation import BrokenRow, Conversation, Turn, Unusable
+from detalign.data.layouts.columns import KNOWN, Layout, check_renamed, find_layout, listing, normal
+from detalign.data.layouts.text import read_prompt
+from detalign.data.layouts.turns import MEDIA, is_null, is_transcript, refuse_media
+from detalign.data.limits import check_shape
+from detalign.data.read.formats import Row, place
+from detalign.data.read.locate import Part, locate
+from detalign.data.split import Share
+from detalign.data.tokenize.encoding import Encoder, prompt_key, token_prompt_key
+from detalign.data.tokenize.token_rows import LAYOUTS, read_token_row
+from detalign.data.tokenize.truncation import Limits
+from detalign.errors import InputError
+from detalign.files import hash_value
+from detalign.records import Ids
+from detalign.storage.cache import Entry
+from detalign.terminal import warn
+
+_HEAD = 50
+_NO_LIMITS = Limits(2**31)
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """It belongs to no tokenizer, unless its row holds token ids."""
+
+    key: int
+    """A hash of what is asked. Rows that ask the same share it."""
+    conversation: Conversation
+    """With no answers."""
+    is_text: bool
+    """Whether the row's prompt is one string, and not messages."""
+    columns: dict[str, Any]
+    """The whole row, as it was read."""
+    origin: str
+    token_ids: Ids | None = None
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        return [{"role": turn.role, "content": turn.content, **turn.extra} for turn in self.conversation.prompt]
+
+    @property
+    def text(self) -> str:
+        """For people to read."""
+        turns = self.conversation.prompt
+        return turns[0].content if len(turns) == 1 else "\n\n".join(f"{turn.role}: {turn.content}" for turn in turns)
+
+    def ids(self, encoder: Encoder, answer_tokens: int) -> Ids:
+        """Truncated to leave room for an answer. Raises Unusable if the template or the limits refuse it."""
+        try:
+            return encoder.encode_prompt(self.conversation, answer_tokens, self.token_ids)
+        except BrokenRow as error:
+            raise InputError(f"{self.origin}: {error}") from None
+
+
+def _layout(row: dict[str, Any], renamed: dict[str, str]) -> Layout | None:
+    """A prompt alone is read as one with an answer that is null."""
+    if (layout := find_layout(row, renamed)) and layout.name != "plain text":
+        return layout
+    return find_layout(row | {"completion": None}, renamed)
+
+
+def _prompt_of(part: Part, row: Row, tokenizer: Any) -> Prompt | str:
+    values, origin = row.values, place(part.files[row.file], row.line, row.number)
+    try:
+        check_shape(values)
+        for key in values:
+            if normal(key) in MEDIA and not is_null(values[key]) and values[key] not in ("", [], "[]"):
+                raise refuse_media(f"the column `{key}`")
+        if not (layout := _layout(values, part.source.columns)):
+            raise Unusable("no prompt")
+        fields = layout.pick(values)
+        if layout.name in LAYOUTS:
+            kind: Any = {"token pairs": "paired", "labelled tokens": "unpaired"}.get(layout.name, "supervised")
+            ids = read_token_row(layout.name, fields, kind, _NO_LIMITS, len(tokenizer)).prompt
+            asked = Conversation([Turn("user", tokenizer.decode(ids.tolist(), skip_special_tokens=True))], [])
+            return Prompt(token_prompt_key(ids.tolist()), asked, True, values, origin, ids)
+        conversation = read_prompt(layout.name, fields)
+    except Unusable as reason:
+        return str(reason)
+    except BrokenRow as error:
+        raise InputError(f"{origin}: {error}") from None
+    given = fields.get("prompt")
+    is_text = conversation.plain or (isinstance(given, str) and not is_transcript(given))
+    return Prompt(prompt_key(conversation.prompt), conversation, is_text, values, origin)
+
+
+def read_prompts(source: Source, tokenizer: Any, cache: Path) -> Iterator[Prompt | str]:
+    """One item for each row, in order: its prompt, or why it has none. The tokenizer decodes rows of token ids."""
+    part, _ = locate(source, "paired", cache, held_out=True)
+    head = [row.values for row in itertools.islice(part.rows(), _HEAD)]
+    if not head:
+        raise InputError(f"{part.name} has no rows. Fill it with prompts.")
+    check_renamed(part.name, source.columns, head)
+    if not any(_layout(row, source.columns) for row in head):
+        spellings = ", ".join(spelling for spelling, ours in KNOWN.items() if ours in ("prompt", "messages"))
+        raise InputError(
+            f"{part.name} has no column of prompts. The columns found are: {listing(head[0])}. Call it one of "
+            f"{spellings}, or name it: `columns: {{prompt: YOURS}}` in a file, `--column prompt=YOURS` in a command."
+        )
+    for row in part.rows():
+        yield _prompt_of(part, row, tokenizer)
+
+
+def choose(prompts: Iterable[Prompt | str], most: int, name: str) -> list[Prompt]:
+    """Each prompt once. Of too many, those with the lowest hashes: a sample that the file's order does not bias."""
+    kept: dict[int, Prompt] = {}
+    skipped: Counter[str] = Counter()
+    for prompt in prompts:
+        if isinstance(prompt, str):
+            skipped[prompt] += 1
+        elif kept.setdefault(prompt.key, prompt) is prompt and len(kept) >= 2 * most:
+            kept = _lowest(kept, most)
+    reasons = "; ".join(f"{count:,}: {reason}" for reason, count in skipped.items())
+    if not kept:
+        raise InputError(f"{name} has no prompt to answer ({reasons}).")
+    if skipped:
+        warn(f"Some rows of {name} have no prompt to answer ({reasons}).")
+    return list(_lowest(kept, most).values())
+
+
+def _lowest(prompts: dict[int, Prompt], most: int) -> dict[int, Prompt]:
+    highest = sorted(prompts)[:most][-1]
+    return {key: prompt for key, prompt in prompts.items() if key <= highest}
+
+
+def held_out_prompts(shares: Sequence[Share], most: int, tokenizer: Any, cache: Path) -> list[Prompt]:
+    """The prompts of held-out rows, chosen as `choose` does. Rows of plain text have none."""
+    keys = [share.stored.records["prompt_key"][share.eval] for share in shares]
+    wanted = set(np.unique(np.concatenate(keys))[:most].tolist())
+    prompts: dict[int, Prompt] = {}
+    for share, own in zip(shares, keys, strict=True):
+        places = []
+        for key, index in zip(own.tolist(), share.eval.tolist(), strict=True):
+            if key in wanted:
+                wanted.remove(key)
+                places.append(share.stored.records["place"][index].tolist())
+        for row in _rows_at(share, places, cache) if places else []:
+            if isinstance(prompt := _prompt_of(share.stored.part, row, tokenizer), Prompt):
+                prompts.setdefault(prompt.key, prompt)
+    return list(prompts.values())
+
+
+def _rows_at(share: Share, places: list[list[int]], cache: Path) -> list[Row]:
+    """Cached, since finding them may mean reading or downloading all of a large source."""
+    part, wanted = share.stored.part, set(map(tuple, places))
+
+    def build(folder: Path) -> dict[str, Any]:
+        found = (row for row in part.rows() if (row.file, row.line, row.number) in wanted)
+        rows = list(itertools.islice(found, len(wanted)))
+        (folder / "rows.json").write_text(json.dumps(rows, default=str))  # dates and decimals become text
+        return {"source": part.name, "rows": len(rows)}
+
+    folder = Entry(cache, "prompts", hash_value([share.stored.key, places])[:32]).get_or_build(build)
+    return [Row(*row) for row in json.loads((folder / "rows.json").read_bytes())]
+
+
+def encode_prompts(prompts: Sequence[Prompt], encoders: Sequence[Encoder], answer_tokens: int) -> list[list[Any]]:
+    """The prompts that every encoder takes, and then each encoder's ids for them."""
+    rows, refused = [], Counter[str]()
+    for prompt in prompts:
+        try:
+            rows.append([prompt, *(prompt.ids(encoder, answer_tokens) for encoder in encoders)])
+        except Unusable as reason:
+            refused[str(reason)] += 1
+    for why, count in refused.items():
+        warn(f"{count:,} prompts are not answered: {why}.")
+    return [[row[column] for row in rows] for column in range(len(encoders) + 1)]

@@ -1,0 +1,1 @@
+"""The one sampler, behind every answer that detalign generates."""

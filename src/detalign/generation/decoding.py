@@ -1,0 +1,120 @@
+"""One batch in the middle of generation: its tokens so far, and the model's key-value cache."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from detalign.records import Ids
+
+
+class _PreallocatedLayer(DynamicLayer):
+    """transformers' layer copies all its keys and values at every token. This one writes the new ones in place."""
+
+    def __init__(self, prompts: Any, answers: int, room: int) -> None:
+        super().__init__()
+        self.is_initialized, self.device = True, prompts.keys.device
+        length = prompts.keys.shape[2]
+        self._buffers = []
+        for states in (prompts.keys, prompts.values):
+            buffer = states.new_empty(len(states), answers, states.shape[1], length + room, states.shape[3])
+            buffer[:, :, :, :length] = states[:, None]
+            self._buffers.append(buffer.flatten(0, 1))
+        self._expose(len(self._buffers[0]), length)
+
+    def _expose(self, rows: int, length: int) -> None:
+        self.keys, self.values = (buffer[:rows, :, :length] for buffer in self._buffers)
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        length = self.keys.shape[2]
+        self._expose(len(key_states), length + key_states.shape[2])
+        self.keys[:, :, length:], self.values[:, :, length:] = key_states, value_states
+        return self.keys, self.values
+
+    def move_rows(self, sources: Tensor, targets: Tensor, rows: int) -> None:
+        for states in (self.keys, self.values):
+            states[targets] = states[sources]
+        self._expose(rows, self.keys.shape[2])
+
+
+class Decoding:
+    """Prompts are padded on the left. After a `forward`, `logits` holds each row's for its next token."""
+
+    def __init__(
+        self, model: Any, prompts: Sequence[Ids], answers: int, room: int, limit: int | None, device: torch.device
+    ) -> None:
+        """Computes each prompt once, then repeats it as `answers` neighbouring rows with `room` for new tokens."""
+        self._model, self._device = model, device
+        self._accepted = set(inspect.signature(model.forward).parameters)
+        self._length = max(map(len, prompts))
+        ids = torch.zeros(len(prompts), self._length + room, dtype=torch.long)
+        mask = torch.ones_like(ids)
+        for row, prompt in enumerate(prompts):
+            ids[row, self._length - len(prompt) : self._length] = torch.tensor(prompt)
+            mask[row, : self._length - len(prompt)] = 0
+        # A finished row may be run on beside the others, and must stay within a table of positions.
+        positions = (mask.cumsum(1) - 1).clamp(min=0, max=limit and limit - 1)
+        self._ids, self._mask, self._positions = (tensor.to(device) for tensor in (ids, mask, positions))
+        self._cache: Any = None
+        self.forward()
+        self._repeat(answers, room)
+
+    def forward(self) -> None:
+        seen = slice(0, self._length)
+        optional = {"position_ids": self._positions[:, seen], "logits_to_keep": 1}
+        inputs = self._model.prepare_inputs_for_generation(
+            self._ids[:, seen],
+            next_sequence_length=None if self._cache is None else 1,
+            cache=self._cache,
+            attention_mask=self._mask[:, seen],
+            is_first_iteration=self._cache is None,
+            use_cache=True,
+            **{name: value for name, value in optional.items() if name in self._accepted},
+        )
+        output = self._model(**inputs, return_dict=True)
+        self.logits: Tensor = output.logits[:, -1]
+        # A model whose state cannot be reordered by row computes whole sequences again for each token.
+        self._cache = output.get("cache") if hasattr(output.get("cache"), "reorder_cache") else None
+
+    def _select(self, rows: Tensor) -> None:
+        self._ids, self._mask, self._positions, self.logits = (
+            tensor[rows] for tensor in (self._ids, self._mask, self._positions, self.logits)
+        )
+
+    def _repeat(self, answers: int, room: int) -> None:
+        rows = torch.arange(len(self._ids), device=self._device).repeat_interleave(answers)
+        self._select(rows)
+        if type(self._cache) is DynamicCache:
+            for index, layer in enumerate(self._cache.layers):
+                if type(layer) is DynamicLayer and layer.get_seq_length() and layer.keys.ndim == 4:
+                    self._cache.layers[index] = _PreallocatedLayer(layer, answers, room)
+                else:
+                    layer.reorder_cache(rows)
+        elif self._cache is not None:
+            self._cache.reorder_cache(rows)
+
+    def keep(self, rows: list[int]) -> list[int]:
+        """Drops all other rows. Returns the old place of each row: the last ones fill the gaps, so that few move."""
+        kept = set(rows)
+        gaps, movers = [row for row in range(len(rows)) if row not in kept], [row for row in rows if row >= len(rows)]
+        moved = dict(zip(gaps, movers, strict=True))
+        order = [moved.get(row, row) for row in range(len(rows))]
+        indices = torch.tensor([*order, *movers, *gaps]).to(self._device, non_blocking=True)
+        selected, sources, targets = indices.split([len(order), len(gaps), len(gaps)])
+        self._select(selected)
+        if type(self._cache) is DynamicCache:
+            for layer in self._cache.layers:
+                if isinstance(layer, _PreallocatedLayer):
+                    layer.move_rows(sources, targets, len(order))
+                else:
+                    layer.reorder_cache(selected)
+        elif self._cache is not None:
+            self._cache.reorder_cache(selected)
+        return order
+
+    def append(self, tokens: Tensor) -> None:
+        self._ids[:, self._length] = tokens
+        self._length += 1

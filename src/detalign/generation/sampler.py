@@ -1,0 +1,153 @@
+"""Answers to many prompts, from a model that may be adapted or sharded."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from detalign.config.judge import MAX_TOKENS_PER_BATCH, MOST_ROWS
+from detalign.data.prepare import model_limit
+from detalign.data.tokenize.tokenizer import stop_token_ids
+from detalign.distributed import ranks
+from detalign.distributed.shards import reshard
+from detalign.errors import DetalignError
+from detalign.generation import noise
+from detalign.generation.decoding import Decoding
+from detalign.models.scorer import Scorer
+from detalign.records import Ids
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float = 1.0
+    """0 takes the likeliest token."""
+    top_p: float = 1.0
+    answers: int = 1
+    seed: int = 0
+    max_tokens_per_batch: int = MAX_TOKENS_PER_BATCH
+    """The size of a batch's key-value cache. The answers to one prompt always share a batch."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    ids: list[int]
+    """With the token that ended the turn, if one did."""
+    text: str
+    stopped: bool
+    """False if it was truncated."""
+
+
+class Sampler:
+    """Only `Sampling` applies, not the penalties of the model's generation config, so that models compare alike."""
+
+    def __init__(self, scorer: Scorer, tokenizer: Any) -> None:
+        self._scorer, self._tokenizer = scorer, tokenizer
+        self._limit = model_limit(scorer.transformer.config)
+        known = scorer.transformer.generation_config.eos_token_id
+        # The template's end of turn as well, which a base model's generation config knows nothing of.
+        self._stops = {*stop_token_ids(tokenizer), *(known if isinstance(known, list) else [known])}
+        # Ranks that gather each other's weights must run every forward pass together.
+        self._in_step = scorer.placement.split.sharding in ("zero3", "fsdp2")
+        self._token_keys = torch.empty(0)
+
+    def sample(
+        self,
+        prompts: Sequence[Ids],
+        sampling: Sampling,
+        keys: Sequence[int] | None = None,
+        progress: Callable[[int], None] = lambda done: None,
+    ) -> list[list[Completion]]:
+        """The answers to each prompt. All ranks call it with all prompts, and all get all answers.
+
+        Prompts with equal `keys`, by default a hash of their ids, get equal noise. `progress` is told about how many
+        prompts are done.
+        """
+        keys = keys or [_hash(prompt) for prompt in prompts]
+        placement = self._scorer.placement
+        longest_first = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+        plans = [
+            _batches(longest_first[rank :: placement.data_ranks], prompts, sampling)
+            for rank in range(placement.data_ranks)
+        ]
+        plan, mine = plans[placement.data_rank], {}
+        with self._generating(sampling):
+            for number in range(max(map(len, plans)) if self._in_step else len(plan)):
+                batch = plan[number] if number < len(plan) else longest_first[-1:]
+                rows = self._decode([prompts[i] for i in batch], [keys[i] for i in batch], sampling)
+                for place, index in enumerate(batch if number < len(plan) else []):
+                    mine[index] = rows[place * sampling.answers : (place + 1) * sampling.answers]
+                progress(sum(len(batch) for other in plans for batch in other[: number + 1]))
+        found = {index: rows for part in placement.gather(mine) for index, rows in part.items()}
+        return [list(map(self._completion, found[index])) for index in range(len(prompts))]
+
+    @contextlib.contextmanager
+    def _generating(self, sampling: Sampling) -> Iterator[None]:
+        scorer, autocast = self._scorer, self._scorer.placement.autocast
+        with (
+            scorer.evaluating(),
+            scorer.own_attention(),
+            torch.autocast(scorer.placement.device.type, autocast, enabled=bool(autocast)),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            try:
+                yield
+            except torch.OutOfMemoryError:
+                raise DetalignError(
+                    f"Out of memory while generating batches of {sampling.max_tokens_per_batch:,} tokens. Lower "
+                    "`generation.max_tokens_per_batch` (`--max-tokens-per-batch` in a command)."
+                ) from None
+        reshard(scorer.model)
+
+    def _decode(self, prompts: list[Ids], keys: list[int], sampling: Sampling) -> list[list[int]]:
+        device, limit = self._scorer.placement.device, self._limit
+        rooms = [min(sampling.max_new_tokens, limit - len(p)) if limit else sampling.max_new_tokens for p in prompts]
+        # Under sharding a rank may have to run on for as long as any other does.
+        room = sampling.max_new_tokens if self._in_step else max(rooms)
+        batch = Decoding(self._scorer.transformer, prompts, sampling.answers, room, limit, device)
+        position_keys = noise.position_keys(sampling.seed, keys, sampling.answers, room).to(device)
+        if len(self._token_keys) != batch.logits.shape[1]:
+            self._token_keys = noise.token_keys(batch.logits.shape[1]).to(device)
+
+        answers: list[list[int]] = [[] for _ in range(len(prompts) * sampling.answers)]
+        active = list(range(len(answers)))
+        for position in range(room):
+            tokens = noise.draw(
+                batch.logits, position_keys[:, position], self._token_keys, sampling.temperature, sampling.top_p
+            )
+            batch.append(tokens)
+            unfinished = []
+            for row, (answer, token) in enumerate(zip(active, tokens.tolist(), strict=False)):  # the one host sync
+                answers[answer].append(token)
+                if token not in self._stops and position + 1 < rooms[answer // sampling.answers]:
+                    unfinished.append(row)
+            if not (any(ranks.gather(bool(unfinished))) if self._in_step else unfinished):
+                break
+            if len(unfinished) < len(active):
+                order = batch.keep(unfinished or [0])
+                position_keys = position_keys[torch.tensor(order).to(device, non_blocking=True)]
+                active = [active[row] for row in order] if unfinished else []
+            batch.forward()
+        return answers
+
+    def _completion(self, ids: list[int]) -> Completion:
+        stopped = ids[-1] in self._stops
+        return Completion(ids, self._tokenizer.decode(ids[:-1] if stopped else ids, skip_special_tokens=True), stopped)
+
+
+def _hash(ids: Ids) -> int:
+    return int.from_bytes(hashlib.blake2b(np.asarray(ids, np.int32).tobytes(), digest_size=8).digest())
+
+
+def _batches(longest_first: list[int], prompts: Sequence[Ids], sampling: Sampling) -> list[list[int]]:
+    batches = []
+    while longest_first:
+        width = len(prompts[longest_first[0]]) + sampling.max_new_tokens
+        size = max(min(sampling.max_tokens_per_batch // width, MOST_ROWS) // sampling.answers, 1)
+        batches.append(longest_first[:size])
+        longest_first = longest_first[size:]
+    return batches

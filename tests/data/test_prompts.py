@@ -1,0 +1,67 @@
+import pytest
+
+from detalign.config.sections import Source
+from detalign.data.prompts import choose, held_out_prompts, read_prompts
+from detalign.errors import InputError
+from tests.support.data import assistant, encoder, pairs, prepared, system, tagged_tokenizer, user, write_rows
+from tests.support.models import shared_data
+
+CHAT = [user("a"), assistant("b"), user("c")]
+
+
+def read(tmp_path, rows, **source):
+    return list(read_prompts(Source(path=write_rows(tmp_path / "rows.jsonl", rows), **source), None, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("row", "messages", "is_text"),
+    [
+        ({"prompt": "q", "solution": {"x": 1}}, [user("q")], True),
+        ({"question": "q", "answer": 72}, [user("q")], True),
+        ({"question": "q", "answer": None}, [user("q")], True),
+        ({"instruction": "q", "input": "i", "system": "s"}, [system("s"), user("q\ni")], True),
+        ({"prompt": CHAT}, CHAT, False),
+        ({"messages": CHAT}, CHAT, False),
+        ({"messages": [*CHAT, assistant("d")]}, CHAT, False),
+        ({"chosen": [*CHAT, assistant("d")], "rejected": [*CHAT, assistant("e")]}, CHAT, False),
+        ({"prompt": "q", "responses": ["x", "y"], "scores": [1, 2]}, [user("q")], True),
+    ],
+)
+def test_a_prompt_keeps_its_messages_and_its_row(tmp_path, row, messages, is_text):
+    (prompt,) = read(tmp_path, [row])
+    assert (prompt.messages, prompt.is_text, prompt.columns) == (messages, is_text, row)
+
+
+def test_rows_without_a_prompt(tmp_path):
+    assert read(tmp_path, [{"prompt": "q"}, {"prompt": " "}, {"id": 3}])[1:] == ["blank prompt", "no prompt"]
+    with pytest.raises(InputError, match=r"no column of prompts.*query.*--column prompt=YOURS"):
+        read(tmp_path, [{"query": "q"}])
+    assert read(tmp_path, [{"query": "q"}], columns={"prompt": "query"})[0].text == "q"
+    assert read(tmp_path, [{"text": "q"}], columns={"prompt": "text"})[0].text == "q"
+
+
+def test_each_prompt_is_chosen_once_whatever_the_order(tmp_path):
+    prompts = read(tmp_path, pairs(30) * 2)
+    assert len(choose(prompts, 100, "rows")) == 30
+    forwards, backwards = ({one.text for one in choose(order, 5, "rows")} for order in (prompts, prompts[::-1]))
+    assert forwards == backwards and len(forwards) == 5
+
+
+def test_held_out_prompts_are_those_of_the_held_out_examples(tmp_path):
+    rows = [row | {"note": row["prompt"].upper()} for row in pairs(40)]
+    data = prepared(
+        [write_rows(tmp_path / "a.jsonl", rows[:20]), write_rows(tmp_path / "b.jsonl", rows[20:])], eval_fraction=0.3
+    )
+    prompts = held_out_prompts(data.shares, 100, None, tmp_path)
+    found = [(prompt.origin, prompt.ids(encoder(tagged_tokenizer()), 8).tolist()) for prompt in prompts]
+    assert found == [(example.origin, example.prompt.tolist()) for example in data.eval]
+    assert all(prompt.columns["note"] == prompt.text.upper() for prompt in prompts)
+    assert [p.key for p in held_out_prompts(data.shares, 5, None, tmp_path)] == [p.key for p in choose(prompts, 5, "")]
+
+
+@pytest.mark.parametrize(
+    "name", ["dpo_en_demo.json", "hh_rlhf_tiny.json", "oaast_rm_zh.json", "kto_en_demo.json", "gsm8k_chat_train.jsonl"]
+)
+def test_public_files(name, tmp_path):
+    prompts = list(read_prompts(Source(path=str(shared_data(name)), number_of_samples=20), None, tmp_path))
+    assert {prompt.messages[-1]["role"] for prompt in prompts} == {"user"}

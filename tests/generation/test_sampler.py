@@ -1,0 +1,114 @@
+import collections
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from detalign.distributed.placement import Placement
+from detalign.generation import noise
+from detalign.generation.sampler import Sampler, Sampling
+from detalign.models.forward import accept_batches
+from detalign.models.probe import choose_layout
+from detalign.models.scorer import Scorer
+from tests.support.data import tagged_tokenizer
+from tests.support.models import ARCHITECTURES, tiny_model
+
+PROMPTS = [np.random.default_rng(length).integers(3, 24, length).astype(np.int32) for length in (3, 11, 1, 7, 7, 16)]
+STOPS = [1, 2, 5]
+
+
+def sampler_of(model):
+    model.generation_config.eos_token_id = STOPS
+    accept_batches(model)
+    return Sampler(Scorer(model, Placement(torch.device("cpu"))), tagged_tokenizer())
+
+
+def ids_of(answers):
+    return [[answer.ids for answer in row] for row in answers]
+
+
+def assert_greedy_equals_transformers(model):
+    found = sampler_of(model).sample(PROMPTS, Sampling(12, temperature=0, answers=2))
+    for prompt, answers in zip(PROMPTS, found, strict=True):
+        ids = torch.tensor(prompt)[None].long()
+        expected = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=12)
+        assert [answer.ids for answer in answers] == [expected[0, len(prompt) :].tolist()] * 2
+        assert answers[0].stopped == (answers[0].ids[-1] in STOPS)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_greedy_answers_equal_transformers(architecture):
+    assert_greedy_equals_transformers(tiny_model(architecture, vocab_size=24, initializer_range=0.5))
+
+
+def test_greedy_answers_of_an_adapter_equal_transformers():
+    config = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+    assert_greedy_equals_transformers(get_peft_model(tiny_model(vocab_size=24), config).eval())
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "lfm2"])
+def test_samples_depend_on_neither_the_batch_nor_the_global_seed(architecture):
+    sampler = sampler_of(tiny_model(architecture, vocab_size=24, initializer_range=0.3))
+    state = torch.get_rng_state()
+    together = ids_of(sampler.sample(PROMPTS, Sampling(20, answers=5)))
+    assert torch.equal(state, torch.get_rng_state())
+    assert len({len(ids) for row in together for ids in row}) > 5  # rows are dropped at many positions
+    torch.manual_seed(1)
+    assert ids_of(sampler.sample(PROMPTS[::-1], Sampling(20, answers=5, max_tokens_per_batch=1))) == together[::-1]
+    assert ids_of(sampler.sample(PROMPTS, Sampling(20))) == [row[:1] for row in together]
+    assert ids_of(sampler.sample(PROMPTS, Sampling(20, answers=5, seed=1))) != together
+
+
+def test_each_prompt_is_computed_once_and_finished_rows_are_dropped():
+    model, shapes = tiny_model(vocab_size=24), []
+    sampler = sampler_of(model)
+    choose_layout(sampler._scorer, "auto", 64, training=False)
+    model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: shapes.append(inputs[0].shape))
+    lengths = [len(ids) for row in ids_of(sampler.sample(PROMPTS, Sampling(20, answers=4))) for ids in row]
+    assert shapes == [(6, 16)] + [(sum(n > done for n in lengths), 1) for done in range(1, max(lengths))]
+    assert sampler._scorer.layout.packed
+
+
+def test_an_answer_ends_where_the_positions_do():
+    sampler = sampler_of(tiny_model("gpt2", vocab_size=2000, n_positions=18))
+    assert [len(row[0].ids) for row in sampler.sample(PROMPTS, Sampling(12))] == [12, 7, 12, 11, 11, 2]
+
+
+def assert_fits(counts, probabilities):
+    """Pearson's test, at about one false alarm in 100,000. Rare outcomes are pooled."""
+    counts, expected = np.asarray(counts), np.asarray(probabilities) * sum(counts)
+    assert not counts[expected == 0].any()
+    rare = expected < 5
+    counts, expected = np.append(counts[~rare], counts[rare].sum()), np.append(expected[~rare], expected[rare].sum())
+    freedom = len(counts) - 1
+    assert ((counts - expected) ** 2 / expected.clip(1e-9)).sum() < freedom + 6 * np.sqrt(2 * freedom)
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.6, 1.0), (1.3, 0.7)])
+def test_samples_have_the_models_distribution(temperature, top_p):
+    from transformers import TopPLogitsWarper
+
+    model = tiny_model(vocab_size=8, initializer_range=0.2)
+
+    def probabilities(*ids):
+        with torch.no_grad():
+            logits = model(input_ids=torch.tensor([[3, 4, *ids]])).logits[:, -1] / temperature
+        return TopPLogitsWarper(top_p)(None, logits).softmax(1)[0].double().numpy()
+
+    exact = {(first,): probabilities()[first] for first in STOPS}
+    for first, second in itertools.product(set(range(8)) - set(STOPS), range(8)):
+        exact[first, second] = probabilities()[first] * probabilities(first)[second]
+    sampling = Sampling(2, temperature, top_p, answers=100)
+    found = sampler_of(model).sample([np.array([3, 4], np.int32)] * 100, sampling, keys=range(100))
+    counts = collections.Counter(tuple(answer.ids) for row in found for answer in row)
+    assert counts.keys() <= exact.keys()
+    assert_fits([counts[ids] for ids in exact], list(exact.values()))
+
+
+def test_the_noise_is_exact_on_a_long_tail():
+    logits = -1.1 * torch.arange(1, 3001).log()
+    keys = noise.position_keys(0, range(50), 10, 20).flatten(0, 1)
+    drawn = noise.draw(logits.expand(len(keys), -1), keys, noise.token_keys(3000), 1.0, 1.0)
+    assert_fits(drawn.bincount(minlength=3000).numpy(), logits.double().softmax(0).numpy())
