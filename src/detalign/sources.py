@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import re
@@ -76,6 +77,29 @@ def resolve(
         return opened(_with_weights(checkpoint, cache) if need_weights else checkpoint, str(checkpoint))
     commit, adapter = find_on_hub(name, revision)
     return opened(adapter, name) if adapter else ModelSource(name, commit, None, name, commit, name, cache)
+
+
+def starting_model(source: ModelSource, name: str, cache: Path) -> tuple[str, ModelSource]:
+    """What a model was trained from, under the model's own tokenizer and template, as its trial saw it."""
+    settings, folder = source.trained_with(), source.adapter or Path(source.weights)
+    if not settings and source.adapter:
+        return source.base_name, dataclasses.replace(source, adapter=None)
+    if not settings:
+        raise InputError(f"{name} does not say which model it was trained from. Name a baseline with `--baseline`.")
+    manifest, adapter = read_manifest(folder), (settings.get("lora") or {}).get("adapter")
+    named = settings.get("model_ckpt") or settings["model_name"]
+    # The name may be a relative path, or a run whose best trial has changed since. The fingerprint tells.
+    for candidate, base in [(manifest.base_model, None), (adapter or named, named if adapter else None)]:
+        with contextlib.suppress(InputError):
+            start = resolve(candidate, cache, manifest.base_revision, base)
+            reference = resolve(settings["ref_model_name"], cache) if settings.get("ref_model_name") else start
+            if hash_value([start.fingerprint(), reference.fingerprint()]) == settings.get("model_fingerprint"):
+                tokenizer = {"tokenizer": source.tokenizer, "tokenizer_revision": source.tokenizer_revision}
+                return candidate, dataclasses.replace(start, **tokenizer)  # type: ignore[arg-type]
+    raise InputError(
+        f"{name} was trained from {adapter or named}, which is not there or has changed since. "
+        "Name a baseline with `--baseline`."
+    )
 
 
 def is_on_cluster(name: str) -> bool:

@@ -6,6 +6,7 @@ from detalign.cli import cache
 from detalign.cli.check import check
 from detalign.cli.data import data
 from detalign.cli.doctor import doctor
+from detalign.cli.eval import evaluate
 from detalign.cli.generate import generate
 from detalign.cli.init import init
 from detalign.cli.report import report
@@ -19,6 +20,7 @@ app.command()(run)
 app.command()(check)
 app.command()(data)
 app.command()(report)
+app.command("eval")(evaluate)
 app.command()(generate)
 app.command()(score)
 app.command()(doctor)

@@ -8,7 +8,7 @@ from typing import Annotated, TextIO
 
 import typer
 
-from detalign.cli.model_options import Model, TrustRemoteCode
+from detalign.cli.model_options import Columns, Model, TrustRemoteCode, parse_columns
 from detalign.errors import InputError
 from detalign.terminal import results, visible, warn
 
@@ -17,9 +17,7 @@ def score(
     model: Model,
     data: Annotated[str, typer.Argument(metavar="DATA", help="Pairs, in any layout that training reads.")],
     output: Annotated[Path, typer.Option(metavar="OUT.jsonl", help="Gets a line for each row of DATA.")],
-    column: Annotated[
-        list[str] | None, typer.Option(metavar="OURS=THEIRS", help="Names a column, as `columns` does. Repeat it.")
-    ] = None,
+    column: Columns = None,
     max_length: Annotated[
         int | None, typer.Option(min=2, help="Cuts longer rows, as training does. [default: the model's limit]")
     ] = None,
@@ -29,9 +27,7 @@ def score(
     from detalign import sources
     from detalign.config.hyperparameters import cache_folder
 
-    if malformed := [given for given in column or [] if "=" not in given]:
-        raise InputError(f"`--column {malformed[0]}` needs the form OURS=THEIRS, such as chosen=response_j.")
-    columns = dict(given.split("=", 1) for given in column or [])
+    columns = parse_columns(column)
     inputs = [str(Path(data).expanduser()), *glob.glob(str(Path(data).expanduser()), recursive=True)]  # noqa: PTH207
     if output.resolve() in (Path(path).resolve() for path in inputs):
         raise InputError(f"`--output` is {output}, which is the data itself. Name another file.")
@@ -41,12 +37,12 @@ def score(
     from detalign.inference.score import write_scores
 
     with _whole_or_not_at_all(output) as file:
-        tally = write_scores(open_model(source, trust_remote_code), model, data, columns, max_length, file)
-    for reason, count in tally.skipped.items():
+        scores = write_scores(open_model(source, trust_remote_code), model, data, columns, max_length, file)
+    for reason, count in scores.skipped.items():
         warn(f"{count:,} rows have null scores: {reason}.")
-    if tally.at_limit:
-        warn(f"{tally.at_limit:,} rows reach the limit of {tally.max_length:,} tokens. What lay beyond it was cut.")
-    summary = f"{tally.scored:,} pairs scored, and the chosen answer wins {tally.right / tally.scored:.1%}: {output}"
+    if scores.at_limit:
+        warn(f"{scores.at_limit:,} rows reach the limit of {scores.max_length:,} tokens. What lay beyond it was cut.")
+    summary = f"{scores.scored:,} pairs scored, and the chosen answer wins {scores.right / scores.scored:.1%}: {output}"
     results.print(visible(summary))
 
 

@@ -7,7 +7,10 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
 from detalign.config.base import Section, describe
+from detalign.config.judge import flags_of
 from detalign.errors import InputError
+
+_TIE_BREAKERS = ("eval_win_rate", "eval_score", "eval_kl", "eval_loss")
 
 
 @dataclass(frozen=True)
@@ -73,13 +76,21 @@ class Searcher(Section):
         return tuple(sorted({rung for bracket in self.brackets for rung in bracket.rungs}))
 
     def ranked(self, trials: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """The finished trials of a summary, best first. One that ran to its end beats any that was stopped early."""
+        """The finished trials of a summary, best first.
 
-        def standing(trial: dict[str, Any]) -> tuple[bool, float, float]:
-            value = trial["metrics"].get(self.metric)
-            score = math.inf if value is None or math.isnan(value) else value if self.smaller_is_better else -value
-            stopped = trial["state"] == "stopped"
-            return stopped, -trial["steps"] if stopped else 0, score
+        One that ran to its end beats any that was stopped early, and then a sound one beats a flagged one. A tie goes
+        to the trial that learnt more: the higher win rate, then the higher score, the larger KL, the lower loss.
+        """
+
+        def standing(trial: dict[str, Any]) -> tuple[Any, ...]:
+            def score(metric: str, smaller_is_better: bool) -> float:
+                value = trial["metrics"].get(metric)
+                return math.inf if value is None or math.isnan(value) else value if smaller_is_better else -value
+
+            stopped, flags = trial["state"] == "stopped", flags_of(trial["metrics"])
+            ties = [score(metric, metric == "eval_loss") for metric in _TIE_BREAKERS]
+            main = score(self.metric, self.smaller_is_better)
+            return stopped, "degenerate" in flags, bool(flags), -trial["steps"] * stopped, main, *ties
 
         return sorted((trial for trial in trials if trial["state"] in ("completed", "stopped")), key=standing)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from detalign.errors import InputError
+from detalign.evaluation.comparison import FILE, Comparison
 from detalign.storage.run_folder import read_versioned
 
 
@@ -16,6 +17,7 @@ class Artifacts:
     samples: list[dict[str, Any]] = field(default_factory=list)
     worst: list[dict[str, Any]] = field(default_factory=list)
     predictions: list[dict[str, Any]] = field(default_factory=list)
+    comparison: Comparison | None = None
 
 
 def read_artifacts(folder: Path) -> Artifacts:
@@ -35,4 +37,5 @@ def read_artifacts(folder: Path) -> Artifacts:
         samples=read("samples.json").get("samples", []),
         worst=read("worst.json").get("pairs", []),
         predictions=predictions,
+        comparison=Comparison.from_json(answers) if (answers := read(FILE)) else None,
     )

@@ -6,8 +6,9 @@ from rich.table import Table
 from rich.text import Text
 
 from detalign.config.search_space import show_value
+from detalign.reports.judged import show_metric
 from detalign.reports.results import Results
-from detalign.reports.verdict import show_metric, verdict_of
+from detalign.reports.verdict import verdict_of
 from detalign.reports.warnings import warnings_of
 from detalign.terminal import results as output
 from detalign.terminal import visible, warn
@@ -17,14 +18,14 @@ _MOST_ROWS = 20
 
 def _table(results: Results) -> Table:
     metric, axes = results.experiment.searcher.metric, list(results.experiment.space.axes)
-    names = ["trial", "state", "steps", *(name.removeprefix("training_args.") for name in axes), metric]
+    names = ["trial", "state", "steps", *(name.removeprefix("training_args.") for name in axes), metric, "flags"]
     table = Table(box=None, header_style="bold", pad_edge=False)
     for name in names:
         table.add_column(Text(visible(name)), overflow="fold")
     trials = results.ranked + [trial for trial in results.trials if trial not in results.ranked]
     for trial in trials[:_MOST_ROWS]:
         cells = [trial.id, trial.state, trial.steps, *trial.point.values(), show_metric(metric, trial.value(metric))]
-        table.add_row(*(Text(visible(show_value(cell))) for cell in cells))
+        table.add_row(*(Text(visible(show_value(cell))) for cell in cells), ", ".join(trial.flags))
     table.caption = f"and {len(trials) - _MOST_ROWS} more in the report" if len(trials) > _MOST_ROWS else None
     return table
 
@@ -43,4 +44,6 @@ def show_results(results: Results, page: Path) -> None:
     if results.best:
         lines.append(f"Model:  {verdict.command if results.url else results.best.source}")
     output.print(visible(verdict.headline), style="bold")
+    if verdict.decision:
+        output.print(visible(verdict.decision.sentence), style="bold")
     output.print(visible("\n".join([*lines, f"Report: {page}"])))

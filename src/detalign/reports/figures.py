@@ -8,13 +8,18 @@ from typing import Any
 
 from plotly.colors import qualitative
 
+from detalign.config.judge import flags_of
 from detalign.config.search_space import show_point, show_value
+from detalign.evaluation.intervals import Estimate
+from detalign.reports.judged import is_share
 from detalign.reports.results import Results, TrialResult
 from detalign.terminal import visible
 
 _BEST = "#0b6bcb"
 _STATE_COLOURS = {"completed": "#3d9970", "stopped": "#9aa5b1"}
 _CURVES = (
+    "eval_win_rate",
+    "eval_kl",
     "eval_accuracy",
     "eval_balanced_accuracy",
     "eval_loss",
@@ -26,6 +31,8 @@ _CURVES = (
     "tokens_per_second",
 )
 _MOST_POINTS = 400
+_LEAST_KL = 1e-6
+"""A log axis has no place for 0."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,7 @@ def _label(trial: TrialResult) -> str:
 
 
 def _layout(metric: str, x: dict[str, Any]) -> dict[str, Any]:
-    share = {"tickformat": ".0%", "hoverformat": ".1%"} if metric.endswith("accuracy") else {"tickformat": ".5~g"}
+    share = {"tickformat": ".0%", "hoverformat": ".1%"} if is_share(metric) else {"tickformat": ".5~g"}
     axis = {"gridcolor": "#e8ebef", "zeroline": False, "automargin": True}
     return {
         "xaxis": axis | x,
@@ -95,11 +102,53 @@ def curves(results: Results) -> Iterator[Figure]:
 
 def _length_line(results: Results, metric: str) -> dict[str, Any]:
     level = results.best.value("eval_length_accuracy") if results.best and metric == "eval_accuracy" else None
-    if level is None:
-        return {}
+    return {} if level is None else _level(level, "length alone")
+
+
+def _level(level: float, text: str) -> dict[str, Any]:
     line = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": level, "y1": level}
-    label = {"text": "length alone", "textposition": "end", "yanchor": "bottom", "font": {"color": "#6b7683"}}
+    label = {"text": text, "textposition": "end", "yanchor": "bottom", "font": {"color": "#6b7683"}}
     return {"shapes": [line | {"line": {"dash": "dot", "color": "#6b7683", "width": 1}, "label": label}]}
+
+
+@dataclass(frozen=True)
+class Point:
+    label: str
+    metrics: dict[str, Any]
+    win_rate: Estimate | None
+    best: bool
+    stopped: bool = False
+
+
+def trial_points(results: Results) -> list[Point]:
+    points = []
+    for trial in results.ranked:
+        comparison, label = trial.artifacts.comparison, f"trial {trial.id}: {show_point(trial.point)}"
+        interval = comparison.estimates.get("eval_win_rate") if comparison else None
+        points.append(Point(label, trial.metrics, interval, trial is results.best, trial.state == "stopped"))
+    return points
+
+
+def win_rate_against_kl(points: list[Point]) -> list[Figure]:
+    traces = []
+    for point in reversed(points):  # the best is drawn on top
+        kl, rate, flags = point.metrics.get("eval_kl"), point.metrics.get("eval_win_rate"), flags_of(point.metrics)
+        if kl is None or rate is None:
+            continue
+        colour = (
+            _BEST if point.best else "#c0392b" if flags else _STATE_COLOURS["stopped" if point.stopped else "completed"]
+        )
+        symbol = ("x" if flags else "circle") + "-open" * point.stopped
+        trace: dict[str, Any] = {"x": [max(kl, _LEAST_KL)], "y": [rate], "mode": "markers", "hoverinfo": "x+y+text"}
+        trace["text"] = _text(point.label.removesuffix(": ") + "".join(f" ({flag})" for flag in flags))
+        trace["marker"] = {"color": colour, "size": 14 if point.best else 9, "symbol": symbol}
+        if found := point.win_rate:
+            bars = {"array": [found.high - rate], "arrayminus": [rate - found.low]}
+            trace["error_y"] = bars | {"color": colour, "thickness": 1, "width": 0}
+        traces.append(trace)
+    axis = {"type": "log", "exponentformat": "e", "title": {"text": "KL, in nats a token"}}
+    layout = _layout("eval_win_rate", axis) | _level(0.5, "no better") | {"height": 340}
+    return [Figure("eval_win_rate by eval_kl", traces, layout)] if traces else []
 
 
 def against_hyperparameters(results: Results) -> Iterator[Figure]:

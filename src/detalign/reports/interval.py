@@ -4,8 +4,9 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
 from typing import Any
+
+from detalign.evaluation.intervals import t_quantile
 
 Predictions = Sequence[dict[str, Any]]
 
@@ -51,7 +52,7 @@ def paired_lead(first: Predictions, second: Predictions, metric: str, per_token:
     centre = sum(sums.values()) / total
     squares = sum((sums[origin] - centre * sizes[origin]) ** 2 for origin in sums) + binary * (1 + 2 * centre**2)
     draws = len(sums)
-    margin = _t_quantile(draws - 1) * math.sqrt(squares * draws / (draws - 1)) / total
+    margin = t_quantile(draws - 1) * math.sqrt(squares * draws / (draws - 1)) / total
     return Lead(metric, sum(sums.values()) / sum(sizes.values()), centre - margin, centre + margin, len(first))
 
 
@@ -60,9 +61,3 @@ def _balancing_weights(pairs: Predictions) -> list[float]:
     sides = [(p["chosen_length"] > p["rejected_length"]) - (p["chosen_length"] < p["rejected_length"]) for p in pairs]
     counts = Counter(sides)
     return [1 / counts[side] if side else 0.0 for side in sides]
-
-
-def _t_quantile(freedom: int) -> float:
-    """Student's 97.5% point by the Cornish-Fisher expansion, within 0.01 from 9 degrees of freedom."""
-    z = NormalDist().inv_cdf(0.975)
-    return z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)

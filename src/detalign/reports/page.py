@@ -11,13 +11,17 @@ from detalign.config.search_space import flatten, show_value
 from detalign.errors import InputError
 from detalign.files import write_atomically
 from detalign.reports import figures
+from detalign.reports.judged import answers_to_show, show_metric
 from detalign.reports.results import Results
-from detalign.reports.verdict import show_metric, verdict_of
+from detalign.reports.verdict import verdict_of
 from detalign.reports.warnings import warnings_of
 from detalign.secrets import redact, redact_text
 from detalign.terminal import visible
 
-_COLUMNS = ("eval_accuracy", "eval_balanced_accuracy", "eval_logp_accuracy", "eval_loss", "eval_rewards/margins")
+_COLUMNS = (
+    *("eval_win_rate", "eval_lc_win_rate", "eval_score", "eval_kl", "eval_answer_tokens"),
+    *("eval_accuracy", "eval_balanced_accuracy", "eval_logp_accuracy", "eval_loss", "eval_rewards/margins"),
+)
 
 
 def _plain(value: Any) -> Any:
@@ -30,14 +34,20 @@ def metric_columns(results: Results) -> list[str]:
     return [name for name in names if any(trial.value(name) is not None for trial in results.trials)]
 
 
-def render_page(results: Results) -> str:
+def render(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("detalign.reports", "templates"), autoescape=True, finalize=_plain
     )
     environment.filters |= {"value": show_value, "flat": flatten, "count": "{:,}".format}
+    environment.filters["answers_to_show"] = answers_to_show
+    return environment.get_template(template).render(**values, plotly=Markup(get_plotlyjs()))
+
+
+def render_page(results: Results) -> str:
     trials = results.ranked + [trial for trial in results.trials if trial not in results.ranked]
     featured = results.best or next((trial for trial in trials if trial.artifacts.data), None)
-    return environment.get_template("report.html").render(
+    return render(
+        "report.html",
         results=results,
         experiment=results.experiment,
         verdict=verdict_of(results),
@@ -51,15 +61,16 @@ def render_page(results: Results) -> str:
         featured=featured,
         lengths=list(figures.lengths(featured.artifacts.data)) if featured else [],
         settings=redact(featured.artifacts.trial.get("settings") or featured.hparams) if featured else {},
-        plotly=Markup(get_plotlyjs()),
+        frontier=figures.win_rate_against_kl(figures.trial_points(results)),
     )
 
 
 def write_page(results: Results, path: Path) -> None:
-    page = render_page(results)
+    write(render_page(results), path)
+
+
+def write(page: str, path: Path) -> None:
     try:
         write_atomically(path, page)
     except OSError as error:
-        raise InputError(
-            f"Could not write {path}: {error.strerror}. Give `detalign report` another `--output`."
-        ) from None
+        raise InputError(f"Could not write {path}: {error.strerror}. Give another `--output`.") from None

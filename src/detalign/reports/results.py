@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from detalign.config.experiment import Experiment, experiment_from, load_experiment
+from detalign.config.judge import flags_of
 from detalign.config.search_space import Point
 from detalign.errors import DetalignError
 from detalign.reports.artifacts import Artifacts, read_artifacts
@@ -33,6 +34,10 @@ class TrialResult:
     """What names its model in a command."""
     error: str | None = None
     links: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def flags(self) -> list[str]:
+        return flags_of(self.metrics)
 
     def value(self, metric: str) -> float | None:
         return _finite(self.metrics.get(metric))

@@ -1,12 +1,15 @@
-"""Which trial won, whether it is really better than the next, and how to get its model. In plain sentences."""
+"""Which trial won, whether to ship it, whether it is really better than the next, and how to get its model."""
 
 from dataclasses import dataclass
 
-from detalign.config.search_space import show_point, show_value
+from detalign.config.search_space import show_point
 from detalign.reports.interval import FEWEST_ROWS, paired_lead
+from detalign.reports.judged import Decision, decide, lead_sentence, show_metric
 from detalign.reports.results import Results, TrialResult
 
 _FIGURES = {
+    "eval_win_rate": "win rate",
+    "eval_lc_win_rate": "length-controlled win rate",
     "eval_accuracy": "held-out accuracy",
     "eval_balanced_accuracy": "balanced accuracy",
     "eval_length_accuracy": "length alone",
@@ -20,12 +23,8 @@ class Verdict:
     figures: dict[str, str]
     findings: list[str]
     command: str | None
-
-
-def show_metric(metric: str, value: float | None) -> str:
-    if value is None:
-        return ""
-    return f"{value:.1%}" if metric.endswith(("accuracy", "accuracies")) else show_value(value)
+    decision: Decision | None = None
+    """Whether to ship the model. None if it wrote no answers."""
 
 
 def verdict_of(results: Results) -> Verdict:
@@ -40,9 +39,42 @@ def verdict_of(results: Results) -> Verdict:
         )
     labels = _FIGURES if metric in _FIGURES else {metric: metric} | _FIGURES
     figures = {label: shown for name, label in labels.items() if (shown := show_metric(name, best.value(name)))}
-    findings = [_against_the_next(results), _against_length(best)]
+    decision = decide(best.artifacts.comparison) if best.artifacts.comparison else None
+    findings = [*(decision.findings if decision else []), _against_the_next(results), *_flagged(results)]
+    findings += [_against_length(best), _selection_bias(results), _time_spent(results)]
     command = f"detalign-ckpt {'fetch' if results.url else 'export'} {best.source} --output model"
-    return Verdict(headline, figures, [finding for finding in findings if finding], command)
+    return Verdict(headline, figures, [finding for finding in findings if finding], command, decision)
+
+
+def _flagged(results: Results) -> list[str]:
+    findings = []
+    for flag in ("unchanged", "degenerate"):
+        if trials := [trial for trial in results.ranked[1:] if flag in trial.flags]:
+            named = ", ".join(str(trial.id) for trial in sorted(trials, key=lambda trial: trial.id))
+            findings.append(f"Flagged as {flag}: trial{'s' * (len(trials) > 1)} {named}.")
+    return findings
+
+
+def _selection_bias(results: Results) -> str | None:
+    if len(results.ranked) < 3:
+        return None
+    return (
+        "The winner was picked on these same examples, so expect it to score a little lower on new ones. "
+        "`detalign eval` on fresh prompts confirms it."
+    )
+
+
+def _time_spent(results: Results) -> str | None:
+    spent = [seconds for trial in results.trials if (seconds := trial.artifacts.trial.get("seconds"))]
+    return show_shares({name: sum(one[name] for one in spent) for name in spent[0]}) if spent else None
+
+
+def show_shares(seconds: dict[str, float]) -> str:
+    total = sum(seconds.values())
+    return (
+        f"Of the time spent training and evaluating, validation took {seconds['validation'] / total:.0%}, and "
+        f"generating and judging {seconds['judging'] / total:.0%}."
+    )
 
 
 def _against_the_next(results: Results) -> str | None:
@@ -51,6 +83,11 @@ def _against_the_next(results: Results) -> str | None:
     best, second = results.ranked[:2]
     searcher = results.experiment.searcher
     rival = f"trial {second.id}" + (f" (stopped at step {second.steps})" if second.state == "stopped" else "")
+    mine, theirs = best.artifacts.comparison, second.artifacts.comparison
+    if mine and theirs and (judged := lead_sentence(mine, theirs, rival, by_score=searcher.metric == "eval_score")):
+        return judged
+    if second.flags and not best.flags:
+        return None  # its score says nothing
     lead = paired_lead(
         best.artifacts.predictions,
         second.artifacts.predictions,

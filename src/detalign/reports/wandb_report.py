@@ -51,6 +51,8 @@ def _verdict(results: Results) -> list[Any]:
     """Paragraphs and lists are shown as they are. A Markdown block would obey the user's text."""
     verdict = verdict_of(results)
     blocks = [wr.H1("Verdict"), wr.P(_text(verdict.headline))]
+    if verdict.decision:
+        blocks.append(wr.P(_text(verdict.decision.sentence)))
     if verdict.figures:
         blocks.append(wr.UnorderedList([_text(f"{label}: {shown}") for label, shown in verdict.figures.items()]))
     blocks += [wr.P(_text(finding)) for finding in verdict.findings]
@@ -70,6 +72,11 @@ def _panels(results: Results) -> list[Any]:
     if axes:
         panels.append(wr.ParallelCoordinatesPlot([wr.ParallelCoordinatesPlotColumn(one) for one in (*axes, metric)]))
     panels += [wr.ScatterPlot(x=axis, y=metric) for axis in axes]
+    if any(trial.value("eval_win_rate") is not None for trial in results.trials):
+        kl, win_rate = wr.SummaryMetric("eval_kl"), wr.SummaryMetric("eval_win_rate")
+        panels.insert(0, wr.ScatterPlot(title="Win rate against KL", x=kl, y=win_rate, log_x=True))
+    if any(trial.artifacts.comparison for trial in results.trials):
+        panels.append(wr.WeavePanelSummaryTable(table_name="answers"))
     if any(trial.artifacts.samples for trial in results.trials):
         panels.append(wr.WeavePanelSummaryTable(table_name="samples"))
     if any(trial.artifacts.worst for trial in results.trials):

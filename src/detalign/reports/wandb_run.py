@@ -8,8 +8,10 @@ from typing import Any, Self
 
 from detalign.config.hyperparameters import Hyperparameters
 from detalign.config.sections import Wandb
+from detalign.evaluation.comparison import AnswerPair
 from detalign.files import hash_value
 from detalign.reports.artifacts import read_artifacts
+from detalign.reports.judged import outcome
 from detalign.runtime.protocol import Group, TrialInfo
 from detalign.secrets import redact, redact_text
 from detalign.terminal import visible, warn
@@ -99,6 +101,9 @@ class WandbRun:
                 "samples": (["prompt", "before", "after"], artifacts.samples),
                 "worst_pairs": (["origin", "margin", "prompt", "chosen", "rejected"], artifacts.worst),
             }
+            if artifacts.comparison:
+                rows = [_judged_row(pair) for pair in artifacts.comparison.pairs]
+                tables["answers"] = (list(rows[0]), rows)
             for name, (columns, rows) in tables.items():
                 if rows:
                     data = [[_cell(row[column]) for column in columns] for row in rows]
@@ -116,6 +121,11 @@ class WandbRun:
             if not self._warned:
                 warn(f"W&B failed, and training goes on: {str(error) or repr(error)}")
             self._warned = True
+
+
+def _judged_row(pair: AnswerPair) -> dict[str, Any]:
+    texts = {"prompt": pair.prompt, "before": pair.baseline.text, "after": pair.answer.text}
+    return {"outcome": outcome(pair), **texts, "score_before": pair.baseline.score, "score_after": pair.answer.score}
 
 
 def _environment_first(defaults: dict[str, Any]) -> dict[str, Any]:

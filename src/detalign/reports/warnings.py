@@ -1,12 +1,17 @@
 """Signs in the results that a model is worse than its score, or that the search was too narrow."""
 
+import itertools
+import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
 from detalign.config.check import search_warnings
 from detalign.config.hyperparameters import DpoHyperparameters, parse_hyperparameters
+from detalign.config.judge import JUDGE_METRICS, flags_of
 from detalign.config.search_space import show_value
 from detalign.errors import InputError
+from detalign.reports.judged import is_share, show_metric
 from detalign.reports.results import Results, TrialResult
 
 COLLAPSE = 0.25
@@ -31,9 +36,47 @@ def warnings_of(results: Results) -> list[str]:
             "Such a model can rank well and write badly, so read its samples. A lower learning rate, a higher "
             "`dpo_beta`, `sft_loss_ratio` or the `dpop` loss holds them up."
         )
+    found += _early_first_rung(results)
     if results.best:
         found += _about_the_best(results, results.best)
     return found
+
+
+def _early_first_rung(results: Results) -> Iterator[str]:
+    """ASHA stops trials at its first rung whether or not anything but noise tells them apart there."""
+    searcher = results.experiment.searcher
+    if len(searcher.rungs) < 2:
+        return
+    rung, metric, rows = searcher.rungs[0], searcher.metric, []
+    for trial in results.trials:
+        reached = (
+            row
+            for row in trial.history
+            if row.get(metric) is not None and row.get(searcher.time_metric or "", 0) >= rung
+        )
+        rows += [row for row in itertools.islice(reached, 1) if "degenerate" not in flags_of(row)]
+    if len(rows) < 3:
+        return
+    values = sorted((row[metric] for row in rows), reverse=not searcher.smaller_is_better)
+    first_step = min(row["step"] for row in rows)
+    margins = [margin for t in results.trials if t.steps == first_step and (margin := _margin(t, metric))]
+    unchanged = all("unchanged" in flags_of(row) for row in rows)
+    if unchanged or abs(values[0] - statistics.median(values)) <= statistics.median(margins or [0]):
+        yield (
+            f"At ASHA's first rung ({searcher.time_metric} {rung}) the trials did not differ yet: the best `{metric}` "
+            f"was {show_metric(metric, values[0])} and the median {show_metric(metric, statistics.median(values))}, "
+            "so it stopped trials by chance. Lower `max_rungs`, raise `max_time`, or evaluate on more prompts."
+        )
+
+
+def _margin(trial: TrialResult, metric: str) -> float | None:
+    """Half the width of the 95% interval of a trial's score."""
+    comparison, value = trial.artifacts.comparison, trial.value(metric)
+    if comparison and (found := comparison.estimates.get(metric)):
+        return (found.high - found.low) / 2
+    if is_share(metric) and value is not None and trial.artifacts.predictions:
+        return 1.96 * math.sqrt(value * (1 - value) / len(trial.artifacts.predictions))
+    return None
 
 
 def _named(ids: list[int]) -> str:
@@ -60,7 +103,7 @@ def _collapse(trial: TrialResult, results: Results) -> tuple[float, float] | Non
 def _about_the_best(results: Results, best: TrialResult) -> Iterator[str]:
     yield from best.artifacts.trial.get("warnings", [])
     held_out = len(best.artifacts.predictions)
-    if 0 < held_out < FEW_EXAMPLES:
+    if 0 < held_out < FEW_EXAMPLES and results.experiment.searcher.metric not in JUDGE_METRICS:
         yield f"Only {held_out} examples are held out, so each one moves the accuracy by {100 / held_out:.1f} points."
     losses, final = best.curve("eval_loss"), best.value("eval_loss")
     if losses and final is not None:

@@ -13,6 +13,7 @@ from typing import Any
 import filelock
 
 from detalign.config.experiment import Experiment
+from detalign.config.judge import flags_of
 from detalign.config.search_space import flatten
 from detalign.config.yaml_file import dump_yaml, read_yaml
 from detalign.errors import InputError
@@ -95,12 +96,14 @@ class TrialFolder:
         status, rows = self.read_status(), self.read_metrics()
         resolved = self.artifacts() / "trial.json"
         facts = read_versioned(resolved) if resolved.exists() else {}
+        metrics = metrics_at(rows, status.get("model_step", math.inf))
         return {
             "id": int(self.path.name),
             "state": status["state"],
             "hparams": redact(hparams),
             "steps": status.get("steps", max((row["step"] for row in rows), default=0)),
-            "metrics": metrics_at(rows, status.get("model_step", math.inf)),
+            "metrics": metrics,
+            "flags": flags_of(metrics),
             "layout": facts.get("layout"),
             "reference": facts.get("reference"),
         } | {key: status[key] for key in ("model_step", "error", "links") if key in status}
@@ -204,9 +207,8 @@ class RunFolder:
                     f"{self.path} holds another experiment: {experiment.path} differs from {self.experiment_file} "
                     f"in {', '.join(changed)}. Choose another `--output`, or undo the change to resume."
                 )
-            self._begin(
-                experiment
-            )  # it never trained as far as a checkpoint, so this is as a rule the same file, mended
+            # It never trained as far as a checkpoint, so this is as a rule the same file, corrected.
+            self._begin(experiment)
         write_atomically(self.experiment_file, dump_yaml(wanted))
 
     def _begin(self, experiment: Experiment) -> None:

@@ -1,0 +1,1 @@
+"""Measuring a model: validation on held-out examples, and judging the answers that it writes."""

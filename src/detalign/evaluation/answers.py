@@ -1,0 +1,157 @@
+"""Has a baseline and a model answer the same prompts with the same noise, and compares the answers."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from detalign.data.prompts import Prompt
+from detalign.data.tokenize.tokenizer import tokenizer_fingerprint
+from detalign.distributed import ranks
+from detalign.errors import DetalignError
+from detalign.evaluation.comparison import LOST_NATS, AnswerPair, Comparison, Side, loops
+from detalign.evaluation.judges.base import Judge, Judgement, Response
+from detalign.evaluation.scoring import score_examples
+from detalign.evaluation.shared import computed_once
+from detalign.files import hash_value
+from detalign.generation.sampler import Completion, Sampler, Sampling
+from detalign.models.scorer import Scorer
+from detalign.records import Answer, Example, Ids
+from detalign.storage.cache import Entry
+from detalign.terminal import progress_bar
+
+_VERSION = 1
+"""Raise it when the sampler would give other answers."""
+_LARGEST_LOG_RATIO = 50.0
+
+
+@dataclass(frozen=True)
+class Questions:
+    """Prompts as one tokenizer encodes them, and how they are to be answered."""
+
+    prompts: Sequence[Prompt]
+    ids: Sequence[Ids]
+    tokenizer: Any
+    sampling: Sampling
+
+    def ask(self, scorer: Scorer, title: str) -> list[Response]:
+        """Prompt by prompt, and each prompt's answers in a row."""
+        with progress_bar(title, len(self.prompts)) as advance:
+            keys = [prompt.key for prompt in self.prompts]
+            found = Sampler(scorer, self.tokenizer).sample(self.ids, self.sampling, keys, lambda n: advance(n, ""))
+        return [Response(prompt, one) for prompt, answers in zip(self.prompts, found, strict=True) for one in answers]
+
+    def examples(self, responses: Sequence[Response]) -> list[Example]:
+        return [
+            Example(self.ids[index // self.sampling.answers], (Answer.trained(response.completion.ids),))
+            for index, response in enumerate(responses)
+        ]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    responses: list[Response]
+    examples: list[Example]
+    logps: list[list[float]]
+    """Its own, of each answer's tokens. Scoring the same examples then gives a model's KL without it in memory."""
+
+
+def baseline_answers(
+    questions: Questions, scorer: Callable[[], Scorer], model_key: Any, name: str, cache: Path, budget: int
+) -> Baseline:
+    """`scorer` is called only if the cache lacks them. `model_key` holds all that decides the model's arithmetic."""
+
+    def compute() -> list[dict[str, Any]]:
+        model = scorer()
+        responses = questions.ask(model, "Answering with the baseline")
+        logps = score_examples(model, questions.examples(responses), budget)
+        if not all(np.isfinite(values).all() for (values,) in logps):
+            raise DetalignError(f"{name} has log-probs that are not finite. Its weights are damaged, or overflow fp16.")
+        rows = zip(responses, logps, strict=True)
+        return [{"completion": dataclasses.asdict(r.completion), "logps": values.tolist()} for r, (values,) in rows]
+
+    def key() -> str:
+        asked = [(prompt.key, ids.tolist()) for prompt, ids in zip(questions.prompts, questions.ids, strict=True)]
+        # The batches decide the rounding, and with it whether an unchanged model ties exactly.
+        how = [dataclasses.asdict(questions.sampling), ranks.count(), budget]
+        return hash_value([_VERSION, model_key, tokenizer_fingerprint(questions.tokenizer), asked, how])
+
+    entry = Entry(cache, "answers", ranks.on_rank_zero(key)[:32])
+    rows = computed_once(entry, compute, {"model": name, "examples": len(questions.prompts)})
+    responses = [
+        Response(questions.prompts[index // questions.sampling.answers], Completion(**row["completion"]))
+        for index, row in enumerate(rows)
+    ]
+    return Baseline(responses, questions.examples(responses), [row["logps"] for row in rows])
+
+
+@dataclass(frozen=True)
+class ModelAnswers:
+    """All that a comparison needs the model in memory for."""
+
+    responses: list[Response]
+    log_ratios: list[Any] | None
+    """For each token of each of the baseline's answers, the model's log-prob less the baseline's."""
+    half_precision: bool
+    max_new_tokens: int
+
+
+def model_answers(questions: Questions, scorer: Scorer, baseline: Baseline | None, budget: int) -> ModelAnswers:
+    """Without `baseline`, for a model with another tokenizer, there is no KL."""
+    responses, ratios = questions.ask(scorer, "Answering"), None
+    if baseline:
+        found = zip(score_examples(scorer, baseline.examples, budget), baseline.logps, strict=True)
+        # Weights that have diverged give NaN, and such a model is as far away as any.
+        ratios = [np.nan_to_num(mine - np.array(theirs), nan=-np.inf, neginf=-np.inf) for (mine,), theirs in found]
+        ratios = [values.clip(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO) for values in ratios]
+    half = scorer.placement.compute_dtype != torch.float32
+    return ModelAnswers(responses, ratios, half, questions.sampling.max_new_tokens)
+
+
+def compare(
+    answers: ModelAnswers, baseline: Baseline, judge: Judge | None, stays_near: bool, notes: Sequence[str] = ()
+) -> Comparison:
+    responses = answers.responses
+    judgements = judge.compare(responses, baseline.responses) if judge else [Judgement(None)] * len(responses)
+    if judge and all(judgement.win is None for judgement in judgements):
+        raise DetalignError(f"The judge {judge.name} could compare none of the {len(responses):,} pairs of answers.")
+    pairs = []
+    for index, (mine, theirs, judgement) in enumerate(zip(responses, baseline.responses, judgements, strict=True)):
+        prompt, ratios = mine.prompt, answers.log_ratios[index] if answers.log_ratios else None
+        pairs.append(
+            AnswerPair(
+                key=f"{prompt.key:016x}",
+                origin=prompt.origin,
+                prompt=prompt.text,
+                answer=_side(mine.completion, judgement.score),
+                baseline=_side(theirs.completion, judgement.baseline_score),
+                win=judgement.win,
+                # Schulman's k3 estimate: unbiased, never negative, and precise for a model that has hardly moved.
+                kl=None if ratios is None else float((np.expm1(ratios) - ratios).sum()),
+                lost_tokens=0 if ratios is None else int((ratios < -LOST_NATS).sum()),
+            )
+        )
+    name = judge.name if judge else None
+    return Comparison(pairs, name, answers.max_new_tokens, answers.half_precision, stays_near, list(notes))
+
+
+def _side(completion: Completion, score: float | None) -> Side:
+    return Side(completion.text, len(completion.ids), completion.stopped, loops(completion.ids), score)
+
+
+def judge_notes(judge: Judge | None, trained_with: dict[str, Any]) -> list[str]:
+    """Why the judge may favour a model that was trained with these hyperparameters."""
+
+    def data(settings: dict[str, Any]) -> set[Any]:
+        return {*(source["path"] for source in settings.get("datasets", [])), settings.get("dataset")} - {None}
+
+    if judge and data(judge.trained_with()) & data(trained_with):
+        return [
+            "The judge learnt from the same data as the model, so it shares that data's biases and flatters the model. "
+            "Read some answers, or confirm with another judge."
+        ]
+    return []

@@ -1,0 +1,99 @@
+"""A reward model as the judge. Each rank loads it whole for one call, scores its share, and frees it."""
+
+import contextlib
+import gc
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.integrations import deepspeed as deepspeed_integration
+
+from detalign import sources
+from detalign.config.hyperparameters import DEFAULT_MAX_LENGTH
+from detalign.data.conversation import Unusable
+from detalign.data.prepare import model_limit
+from detalign.data.tokenize.encoding import Encoder, Recipe
+from detalign.data.tokenize.tokenizer import tokenizer_fingerprint
+from detalign.data.tokenize.truncation import Limits
+from detalign.distributed import ranks
+from detalign.distributed.placement import local_device
+from detalign.errors import DetalignError, InputError
+from detalign.evaluation.judges.base import Response, ScoringJudge
+from detalign.evaluation.scoring import score_examples
+from detalign.evaluation.shared import computed_once
+from detalign.files import hash_value
+from detalign.inference.opening import open_model
+from detalign.models.probe import choose_layout
+from detalign.records import Example
+from detalign.storage.cache import Entry
+
+
+@contextlib.contextmanager
+def _without_zero3() -> Iterator[None]:
+    """transformers shards every model that it loads while a ZeRO-3 config is alive, and offers no way to ask not."""
+    alive = deepspeed_integration._hf_deepspeed_config_weak_ref
+    deepspeed_integration.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        deepspeed_integration._hf_deepspeed_config_weak_ref = alive
+
+
+class RewardModelJudge(ScoringJudge):
+    def __init__(self, name: str, trust_remote_code: bool, cache: Path) -> None:
+        super().__init__(name)
+        self._cache = cache
+        try:
+            self._opened = open_model(
+                ranks.local_rank_zero_first(lambda: sources.resolve(name, cache)), trust_remote_code
+            )
+            self._opened.require_reward_model(name)
+        except InputError as error:
+            advice = str(error).replace(
+                "pass --trust-remote-code", "write {reward_model: NAME, trust_remote_code: true}"
+            )
+            raise InputError(f"Cannot load the judge. {advice}") from None
+        self._limit = model_limit(self._opened.config) or DEFAULT_MAX_LENGTH
+        self._encoder = Encoder(self._opened.tokenizer, Recipe("paired", Limits(self._limit), reward=True))
+
+    def trained_with(self) -> dict[str, Any]:
+        return self._opened.source.trained_with()
+
+    def _score_baseline(self, baseline: Sequence[Response]) -> list[float | None]:
+        def key() -> str:
+            model = [self._opened.source.fingerprint(), tokenizer_fingerprint(self._opened.tokenizer)]
+            return hash_value([model, local_device().type, [(r.prompt.messages, r.key) for r in baseline]])
+
+        entry = Entry(self._cache, "judge-scores", ranks.on_rank_zero(key)[:32])
+        return computed_once(entry, lambda: self.score(baseline), {"model": self.name, "examples": len(baseline)})
+
+    def score(self, responses: Sequence[Response]) -> list[float | None]:
+        examples = {}
+        for index, response in enumerate(responses):
+            with contextlib.suppress(Unusable):  # its template refuses the prompt, so it has no opinion
+                examples[index] = self._encoder.encode_scored(response.prompt.conversation, response.completion.text)
+        try:
+            scores = dict(zip(examples, self._run(list(examples.values())) if examples else [], strict=True))
+        finally:
+            gc.collect()
+            torch.cuda.empty_cache()
+        if broken := [index for index, score in scores.items() if not math.isfinite(score)]:
+            raise DetalignError(
+                f"The judge {self.name} gave a score that is not finite on {responses[broken[0]].prompt.origin}. "
+                "Its weights may have diverged."
+            )
+        return [scores.get(index) for index in range(len(responses))]
+
+    def _run(self, examples: list[Example]) -> list[float]:
+        try:
+            with _without_zero3():
+                scorer = self._opened.scorer()
+        except torch.OutOfMemoryError:
+            raise DetalignError(
+                f"Out of memory while loading the judge {self.name}, which each device holds whole while it judges. "
+                "Use a smaller reward model, or an endpoint."
+            ) from None
+        choose_layout(scorer, "auto", self._limit, training=False)
+        return [float(values[0]) for (values,) in score_examples(scorer, examples)]

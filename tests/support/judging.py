@@ -1,0 +1,70 @@
+"""Judges for tests: functions, and an OpenAI-compatible server on loopback that follows a script."""
+
+import contextlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from detalign.evaluation.comparison import AnswerPair, Comparison, Side
+
+LETTERS = f"{__file__}:letters"
+
+
+def letter_share(text):
+    return sum(character.isalpha() for character in text) / max(len(text), 1)
+
+
+def letters(completions, **_):
+    return [letter_share(one if isinstance(one, str) else one[0]["content"]) for one in completions]
+
+
+def by_letters(quoted):
+    """What an endpoint replies that agrees with `letters`."""
+    a, b = letter_share(quoted["answer_a"]), letter_share(quoted["answer_b"])
+    return f"I counted.\n[[{'TIE' if a == b else 'A' if a > b else 'B'}]]"
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append({"path": self.path, "key": self.headers["Authorization"], "body": body})
+        reply = self.server.reply(json.loads(body["messages"][-1]["content"]))
+        status, content = reply if isinstance(reply, tuple) else (200, {"choices": [{"message": {"content": reply}}]})
+        with contextlib.suppress(ConnectionError):  # the client has timed out
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(content).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@contextlib.contextmanager
+def chat_server(reply=by_letters):
+    """`reply` gets the quoted pair, and returns a text, or a status and a body. It can be replaced while it serves."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.reply, server.requests = reply, []
+        server.judge = {"endpoint": f"http://127.0.0.1:{server.server_port}/v1", "model": "judge"}
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def comparison(wins, kl=0.05, longer_by=lambda number: number % 7 - 3, text="x", judge="judge", **changes):
+    """One answer a prompt. `changes` apply to each of the model's answers."""
+    pairs = [
+        AnswerPair(
+            key=f"{number:04}",
+            origin=f"a.jsonl line {number}",
+            prompt=text,
+            answer=Side(
+                **{"text": text + "a" * (40 + longer_by(number)), "tokens": 10, "stopped": True, "loops": False}
+                | changes
+            ),
+            baseline=Side(text + "b" * 40, 10, True, False),
+            win=win,
+            kl=10 * kl,
+        )
+        for number, win in enumerate(wins)
+    ]
+    return Comparison(pairs, judge, 64)
