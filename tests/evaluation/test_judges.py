@@ -165,6 +165,7 @@ def test_an_endpoint_is_asked_in_both_orders_and_a_split_is_a_tie(judge, respons
         opened = judge(
             server.judge | {"rubric": str(tmp_path / "rubric.txt"), "request": {"temperature": None, "n": 1}}
         )
+        server.requests.clear()
         assert wins(opened.compare(mine, theirs)) == [1, 0, 0.5, 0] * 2
         assert len(server.requests) == 12  # equal answers are not sent
         first = server.requests[0]
@@ -182,23 +183,29 @@ def test_a_reply_without_a_verdict_is_no_tie_and_many_stop_the_run(judge, respon
         assert wins(opened.compare(responses("odd", *"abcdefg"), responses("1"))) == [None] + [1] * 7
         with pytest.raises(DetalignError, match="no verdict in 8 of 16"):
             opened.compare(responses("odd"), responses("1"))
+        server.reply = lambda quoted: failure
         with pytest.raises(InputError, match="gives no verdict"):
-            opened.prepare(responses("odd"))
+            judge(server.judge)
 
 
 @pytest.mark.parametrize("failure", [lambda: (429, "slow down"), lambda: (503, ""), lambda: time.sleep(0.7) or "late"])
 def test_an_endpoint_is_retried(judge, responses, failure):
     pair = responses("a")[:1], responses("1")[:1]
-    with chat_server(lambda quoted: failure() if len(server.requests) == 1 else by_letters(quoted)) as server:
+    with chat_server(lambda quoted: failure() if len(server.requests) == 2 else by_letters(quoted)) as server:
         opened = judge(server.judge | {"timeout": 0.5, "retries": 1, "concurrency": 1})
-        assert wins(opened.compare(*pair)) == [1] and len(server.requests) == 3
+        assert wins(opened.compare(*pair)) == [1] and len(server.requests) == 4
         server.reply = lambda quoted: failure()
         with pytest.raises(JudgeUnavailable, match="in 2 tries"):
             opened.compare(*pair)
 
 
-def test_a_refused_key_is_not_repeated(judge, responses, monkeypatch):
+def test_a_server_that_is_down_from_the_start_is_refused(judge):
+    with chat_server(lambda _: (503, "")) as server, pytest.raises(InputError, match="server is running"):
+        judge(server.judge | {"retries": 0})
+
+
+def test_a_refused_key_is_not_repeated(judge, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with chat_server(lambda _: (401, f"Wrong key {KEY}")) as server, pytest.raises(InputError, match="401") as caught:
-        judge(server.judge).prepare(responses("a"))
+        judge(server.judge)
     assert KEY not in str(caught.value) and "Check OPENAI_API_KEY" in str(caught.value)

@@ -9,12 +9,14 @@ import pytest
 
 from detalign.cli.report import report
 from detalign.errors import InputError
+from detalign.evaluation.comparison import Evaluation, ModelResult
+from detalign.reports import evaluation
 from detalign.reports.results import results_of_folder
 from detalign.reports.samples import show_samples
 from detalign.reports.verdict import verdict_of
 from detalign.reports.warnings import warnings_of
 from detalign.terminal import visible
-from tests.support.reported_run import MARKUP, write_search
+from tests.support.reported_run import MARKUP, write_judged_search, write_search
 
 PROBE = """<script>
 const column = () => [...document.querySelectorAll(".sortable tbody tr")].map(row => +row.cells[0].textContent);
@@ -57,6 +59,44 @@ def test_the_page_draws_sorts_and_keeps_markup_as_text_in_chromium(tmp_path):
     assert seen["plots"] == [3, 3, 3, 3, 1, 1, 1]
     assert (seen["foreign"], seen["fetched"]) == (0, 0)
     assert all(visible(MARKUP) in text for text in seen["texts"])
+
+
+JUDGED_PROBE = """<script>addEventListener("load", () => document.title = JSON.stringify({
+  ship: document.querySelector(".ship").className,
+  points: document.querySelectorAll("#win-rate .points .point").length,
+  bars: document.querySelectorAll("#win-rate .errorbar").length,
+  groups: [...document.querySelector(".answers").querySelectorAll("summary")].map(one => one.textContent),
+  row: [...document.querySelector(".answers td").parentElement.querySelectorAll("div")].map(one => one.textContent),
+  foreign: document.querySelectorAll("img, a:not([href^='#'])").length,
+}));</script>"""
+
+
+@pytest.mark.parametrize("command", ["report", pytest.param("eval", marks=pytest.mark.slow)])
+def test_the_page_shows_win_rate_against_kl_and_the_judged_answers_in_chromium(tmp_path, command):
+    run = write_judged_search(tmp_path / "run")
+    if command == "report":
+        report(run.path)
+    else:
+        trials = results_of_folder(run.path).trials
+        models = [ModelResult(f"{MARKUP}{trial.id}", trial.artifacts.comparison, {}) for trial in trials]
+        evaluation.write_page(Evaluation(MARKUP, MARKUP, models), run.report)
+    run.report.write_text(run.report.read_text() + JUDGED_PROBE)
+    dom, console = open_in_chromium(run.report, tmp_path / "profile")
+    seen = json.loads(html.unescape(re.search("<title>(.*?)</title>", dom)[1]))
+    assert not console and (seen["ship"], seen["points"], seen["bars"], seen["foreign"]) == ("ship yes", 4, 4, 0)
+    assert [group.partition(",")[0] for group in seen["groups"]] == ["Wins: 120", "Losses: 40", "Ties: 40"]
+    assert seen["row"] == [visible(MARKUP) + tail for tail in ("", "b" * 40, "a" * 37)]
+
+
+def test_the_verdict_of_a_judged_search(tmp_path):
+    run = write_judged_search(tmp_path / "run")
+    summary, verdict = run.read_summary(), verdict_of(results_of_folder(run.path))
+    assert summary["best_trial"] == 2
+    assert [trial["flags"] for trial in summary["trials"]] == [["unchanged"], [], [], ["degenerate"]]
+    assert verdict.decision.ship and verdict.figures["win rate"] == "70.0%"
+    said = " ".join(verdict.findings)
+    assert "over trial 3 in win rate is +10.0 points" in said and "more than chance" in said
+    assert "unchanged: trial 1." in said and "degenerate: trial 4." in said
 
 
 def test_the_verdict_says_whether_the_lead_is_real(tmp_path):

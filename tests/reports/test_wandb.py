@@ -9,7 +9,7 @@ from detalign.errors import DetalignError
 from detalign.reports.wandb_run import WandbRun, experiment_key
 from detalign.runtime.protocol import Goal, TrialInfo
 from detalign.terminal import visible
-from tests.support.reported_run import MARKUP, write_artifacts, write_search
+from tests.support.reported_run import MARKUP, write_artifacts, write_judged_search, write_search
 from tests.support.wandb_server import WandbServer, read_offline_run
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -104,6 +104,18 @@ def test_the_report_is_published_with_the_verdict_as_plain_text(tmp_path, server
     assert experiment_key(run.label) in json.dumps(grid["runSets"][0]["filters"])
     panels = json.dumps(grid["panelBankSectionConfig"]["panels"])
     assert all(name in panels for name in ("eval_accuracy", "dpo_beta", "samples", "worst_pairs"))
+
+
+def test_judged_answers_and_win_rate_against_kl_reach_wandb(tmp_path, server):
+    search = write_judged_search(tmp_path / "run", wandb={"project": "ours"})
+    run = start(tmp_path, wandb={})
+    run.log_artifacts(search.trial(2).artifacts())
+    run.finish(failed=False)
+    (table,) = (json.loads(path.read_text()) for path in tmp_path.glob("wandb/offline-*/files/media/table/answers*"))
+    assert [row[0] for row in table["data"][:5]] == ["win", "win", "win", "tie", "loss"]
+    report(search.path, wandb=True)
+    spec = server.variables_of("upsertView")[0]["spec"]
+    assert all(text in spec for text in ("Ship it? Yes", "Win rate against KL", "summary:eval_kl", '"answers"'))
 
 
 def test_a_report_without_a_login_is_one_message_and_the_page_is_still_written(tmp_path, monkeypatch):

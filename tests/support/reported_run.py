@@ -6,6 +6,7 @@ from detalign.config.experiment import load_experiment
 from detalign.data.report.summary import DataReport
 from detalign.files import write_json
 from detalign.storage.run_folder import RunFolder
+from tests.support.judging import comparison
 from tests.support.runs import write_experiment
 
 MARKUP = "</script><img src=x onerror=console.error(1)><a href='//x'>[b]**y**</a>{{7*7}}\x1b[2J"
@@ -43,15 +44,19 @@ def write_artifacts(folder, right=150):
     (folder / "predictions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in predictions(right)))
 
 
-def write_search(path, rights=(120, 180, 150, None), **hyperparameters):
-    """Trial n ranks `rights[n - 1]` pairs right, or failed. The third one's chosen log-probs collapse."""
+def write_search(path, rights=(120, 180, 150, None), comparisons=(), **hyperparameters):
+    """Trial n ranks `rights[n - 1]` pairs right, or failed. The third one's chosen log-probs collapse.
+
+    With `comparisons`, one a trial, the search is on win rate.
+    """
     searched = {
         "model_name": "org/model",
         "datasets": ["a.jsonl"],
         "dpo_beta": {"type": "categorical", "vals": [0.05, 2]},
         "tokenizer_name": {"type": "categorical", "vals": ["org/other", MARKUP]},
     }
-    searcher = {"name": "grid", "metric": "eval_accuracy", "smaller_is_better": False}
+    searcher = {"name": "grid", "metric": "eval_win_rate" if comparisons else "eval_accuracy"}
+    searcher["smaller_is_better"] = False
     file = write_experiment(path.with_suffix(".yaml"), searched | hyperparameters, searcher=searcher, name=MARKUP)
     experiment, run = load_experiment(file), RunFolder(path)
     with run.claim(experiment):
@@ -68,6 +73,9 @@ def write_search(path, rights=(120, 180, 150, None), **hyperparameters):
                 "eval_logps/chosen": -100 - fall,
                 "eval_rewards/chosen": -fall * point["dpo_beta"],
             }
+            if comparisons:
+                validation |= comparisons[number - 1].metrics
+                write_json(trial.model / "artifacts" / "answers.json", comparisons[number - 1].as_json())
             rows = [{"step": step, "group": "training", "loss": 1 / step} for step in range(1, 1001)]
             trial.write_metrics([*rows, {"step": 1000, "group": "validation"} | validation])
             write_artifacts(trial.model / "artifacts", right)
@@ -75,3 +83,14 @@ def write_search(path, rights=(120, 180, 150, None), **hyperparameters):
         summaries = [run.trial(n).summary(experiment.hparams(p)) for n, p in enumerate(experiment.points, start=1)]
         run.write_summary(experiment, summaries)
     return run
+
+
+def write_judged_search(path, **hyperparameters):
+    """Trial 1 is unchanged, 2 is the best, 3 is a little worse, and 4 wins most but loops."""
+    comparisons = [
+        comparison([0.5] * 200, kl=1e-8, text=MARKUP),
+        comparison([1, 1, 1, 0.5, 0] * 40, text=MARKUP),
+        comparison([1, 1, 0.5, 0.5, 0] * 40, kl=0.01, text=MARKUP),
+        comparison([1] * 200, kl=4.0, text=MARKUP, loops=True),
+    ]
+    return write_search(path, (190, 150, 150, 199), comparisons, **hyperparameters)

@@ -80,7 +80,7 @@ def open_model(source: ModelSource, trust_remote_code: bool) -> Opened:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             source.tokenizer, revision=source.tokenizer_revision, trust_remote_code=trust_remote_code
         )
-        if not tokenizer.tokenize("a"):
+        if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1 and not tokenizer.tokenize("a"):
             raise ValueError("It has no vocabulary.")
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load a tokenizer from {source.tokenizer}. Copy its files there. {error}") from None

@@ -65,7 +65,7 @@ def show(evaluation: Evaluation) -> None:
     for name in heading:
         table.add_column(Text(visible(name)), overflow="fold")
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(cell.replace(" (", "\n(")) for cell in row))
     output.print(table, soft_wrap=False)
     baseline = f" The baseline is {evaluation.baseline}." if evaluation.baseline else ""
     output.print(visible(f"In brackets: 95% intervals.{baseline}"))

@@ -16,7 +16,7 @@ def is_share(metric: str) -> bool:
 def show_metric(metric: str, value: float | None) -> str:
     if value is None:
         return ""
-    return f"{value:.1%}" if is_share(metric) else show_value(value)
+    return f"{value:.1%}" if is_share(metric) else show_value(float(f"{value:.3g}") if metric == "eval_kl" else value)
 
 
 @dataclass(frozen=True)

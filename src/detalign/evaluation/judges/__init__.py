@@ -3,19 +3,31 @@
 from pathlib import Path
 
 from detalign.config.judge import JudgeSettings
+from detalign.distributed import ranks
+from detalign.errors import InputError
 from detalign.evaluation.judges.base import Judge
 
 
-def open_judge(settings: JudgeSettings, cache: Path) -> Judge:
-    """Refuses a judge that cannot be loaded, without reading a model's weights. All ranks must call it."""
+def open_judge(settings: JudgeSettings, cache: Path, has_worked: bool = False) -> Judge:
+    """Refuses a judge that cannot be loaded, without reading a model's weights. All ranks must call it.
+
+    If these settings have worked before, a server that does not answer is an outage, and not bad input.
+    """
     if settings.function:
         from detalign.evaluation.judges.function import FunctionJudge
 
         return FunctionJudge(settings.function)
     if settings.endpoint:
-        from detalign.evaluation.judges.endpoint import EndpointJudge
+        from detalign.evaluation.judges.endpoint import EndpointJudge, JudgeUnavailable
 
-        return EndpointJudge(settings)
+        judge = EndpointJudge(settings)
+        try:
+            ranks.on_rank_zero(judge.check)
+        except JudgeUnavailable as error:
+            if has_worked:
+                raise
+            raise InputError(f"{error} Check `endpoint`, and that the server is running.") from None
+        return judge
     from detalign.evaluation.judges.reward_model import RewardModelJudge
 
     return RewardModelJudge(settings.name, settings.trust_remote_code, cache)

@@ -12,9 +12,12 @@ from requests.adapters import HTTPAdapter
 from urllib3.util import Retry
 
 from detalign.config.judge import JudgeSettings
+from detalign.data.conversation import Conversation, Turn
+from detalign.data.prompts import Prompt
 from detalign.distributed import ranks
 from detalign.errors import DetalignError, InputError
 from detalign.evaluation.judges.base import Judge, Judgement, Response
+from detalign.generation.sampler import Completion
 from detalign.secrets import MASK
 
 RUBRIC = """\
@@ -38,7 +41,6 @@ _RETRIED = (408, 409, 429, 500, 502, 503, 504, 529)
 _ABOUT_ONE_REQUEST = (400, 413, 422)
 """Such as a conversation that is too long for the server's model, or that its filter refuses."""
 _MOST_FAILED = 0.2
-_PAIRS_TO_TRY = 3
 _SHOWN = 300
 
 
@@ -55,15 +57,18 @@ class EndpointJudge(Judge):
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError("OPENAI_API_KEY holds a character that no key has, such as a line break. Set it again.")
 
-    def prepare(self, baseline: Sequence[Response]) -> None:
-        def try_it() -> None:
-            with self._session() as session:
-                for response in baseline[:_PAIRS_TO_TRY]:
-                    if not isinstance(reply := self._ask(session, response, response), str):
-                        return
-            raise InputError(f"The judge {self.name} gives no verdict. {reply} Check `model`, or use a stronger one.")
+    def check(self) -> None:
+        """Asks one easy question, so that a wrong address, model or key shows before any work is done."""
+        prompt = Prompt(0, Conversation([Turn("user", "What is 2 + 2?")], []), True, {}, "a test question")
+        right, wrong = (Response(prompt, Completion([], text, True)) for text in ("4", "5"))
+        with self._session() as session:
+            for pair in ((right, wrong), (wrong, right)):
+                if not isinstance(reply := self._ask(session, *pair), str):
+                    return
+        raise InputError(f"The judge {self.name} gives no verdict. {reply} Check `model`, or use a stronger one.")
 
-        ranks.on_rank_zero(try_it)
+    def prepare(self, baseline: Sequence[Response]) -> None:
+        """It has nothing to say of one answer alone."""
 
     def compare(self, answers: Sequence[Response], baseline: Sequence[Response]) -> list[Judgement]:
         return ranks.on_rank_zero(lambda: self._compare(list(zip(answers, baseline, strict=True))))
