@@ -16,11 +16,11 @@ from torch.nn.functional import logsigmoid
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from detalign import sources
-from detalign.config.hyperparameters import parse_hyperparameters
 from detalign.data.prepare import prepare
 from detalign.data.tokenize.tokenizer import load_tokenizer
 from detalign.distributed.placement import Placement, local_device
 from detalign.doctor.speed import SHAPES
+from detalign.methods import parse_hyperparameters
 from detalign.models.forward import Layout, accept_batches
 from detalign.models.probe import choose_layout
 from detalign.models.scorer import Scorer

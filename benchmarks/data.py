@@ -22,14 +22,14 @@ from typing import Any
 
 import psutil
 
-from detalign.config.hyperparameters import Method, parse_hyperparameters
 from detalign.data.prepare import prepare
+from detalign.methods import parse_hyperparameters
 
 WORDS = ["the", "model", "learns", "which", "answer", "people", "prefer", "and", "why", "tokens", "cost", "hours"]
 STREAM_RANKS = 16
 
 
-def write_rows(path: Path, rows: int, words: int, method: Method, exchanges: int = 1) -> str:
+def write_rows(path: Path, rows: int, words: int, method: str, exchanges: int = 1) -> str:
     rng = random.Random(0)
 
     def turn(role: str, number: int) -> dict[str, str]:
@@ -50,7 +50,7 @@ def timed(work: Callable[[], Any]) -> tuple[float, float]:
     return time.perf_counter() - started, sum(os.times()[:4]) - sum(before[:4])
 
 
-def ours(file: str, tokenizer: Any, method: Method, streaming: bool = False) -> Any:
+def ours(file: str, tokenizer: Any, method: str, streaming: bool = False) -> Any:
     values = {"model": "unused", "datasets": [{"path": file, "streaming": streaming}], "cache_dir": f"{file}.cache"}
     return prepare(parse_hyperparameters(method, values), tokenizer, None)
 
@@ -92,14 +92,14 @@ def beside_trl(folder: Path, rows: int, tokenizer: Any) -> None:
         "sft": (functools.partial(trl.SFTTrainer, causal), trl.SFTConfig),
     }
 
-    def theirs(file: str, method: Method, workers: int | None = None) -> None:
+    def theirs(file: str, method: str, workers: int | None = None) -> None:
         trainer, settings = trainers[method]
         args = settings(str(folder), use_cpu=True, bf16=False, max_length=2048, dataset_num_proc=workers, report_to=[])
         loaded = datasets.load_dataset("json", data_files=file, split="train", cache_dir=f"{file}.trl{workers}")
         trainer(args=args, train_dataset=loaded, processing_class=tokenizer)
 
     print("method  exchanges  words a turn    rows  seconds (ours, TRL)  CPU seconds (ours, TRL)  TRL's CPU over ours")
-    methods: tuple[Method, ...] = ("dpo", "rm", "sft")
+    methods: tuple[str, ...] = ("dpo", "rm", "sft")
     for method in methods:
         theirs(write_rows(folder / f"warm-{method}.jsonl", 4, 4, method), method)  # its first call imports much
         for exchanges, words, count in ((1, 8, rows), (3, 100, rows // 2)):

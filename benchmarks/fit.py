@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 
 from random_model import write_experiment, write_model, write_pairs
 
-from detalign.config.hyperparameters import Method, parse_hyperparameters
 from detalign.files import read_json, write_json
 from detalign.local.runner import Runner
+from detalign.methods import parse_hyperparameters
 from detalign.runtime.protocol import Runtime
 from detalign.storage.run_folder import RunFolder
 
@@ -60,17 +60,14 @@ CASES = {
 }
 
 
-def estimate_and_train(result: Path, method: Method, runtime: Runtime) -> None:
-    from detalign.distributed import ranks
-    from detalign.fit.report import estimate_fit
-    from detalign.training.arguments import resolve
+def estimate_and_train(result: Path, method: str, runtime: Runtime) -> None:
     from detalign.trial import run_trial
-    from detalign.trial.setup import set_up
+    from detalign.trial.inputs import read_inputs
+    from detalign.trial.setup import join
 
     hp = parse_hyperparameters(method, runtime.info.hparams)
-    setup = set_up(hp, *resolve(hp))
-    write_json(result, estimate_fit(setup.hp, setup.config, ranks.count(), setup.train, setup.max_length).as_json())
-    del setup
+    settings, placement = join(hp)
+    write_json(result, read_inputs(hp, settings, placement).fit(hp, settings).as_json())
     run_trial(method, runtime)
 
 

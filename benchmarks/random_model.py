@@ -9,8 +9,8 @@ import numpy as np
 import tokenizers
 from safetensors.numpy import save_file
 
-from detalign.config.experiment import Experiment, load_experiment
 from detalign.config.yaml_file import dump_yaml
+from detalign.experiment.file import Experiment, load_experiment
 from detalign.files import write_json
 
 _TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %}"

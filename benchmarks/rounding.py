@@ -20,10 +20,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from detalign import sources
-from detalign.config.hyperparameters import parse_hyperparameters
 from detalign.data.prepare import prepare
 from detalign.data.tokenize.tokenizer import load_tokenizer
 from detalign.distributed.placement import Placement, local_device
+from detalign.methods import parse_hyperparameters
 from detalign.models import probe
 from detalign.models.attention.interface import AttentionTrace
 from detalign.models.forward import Layout, accept_batches
@@ -47,7 +47,9 @@ def probe_passes(scorer: Scorer, seed: int) -> list[bool]:
     with mock.patch.object(np.random, "default_rng", lambda own: generator([own, seed])):
         own, passes = Baseline(scorer, lambda: probe._score(scorer, Layout(own_head=True))), []
         for case in CASES:
-            packed_pass = mock.patch.object(probe, "_score", functools.partial(_changed_score, probe._score, case, seed))
+            packed_pass = mock.patch.object(
+                probe, "_score", functools.partial(_changed_score, probe._score, case, seed)
+            )
             with packed_pass:
                 passes.append(probe._why_not_exact(scorer, own, 1024, AttentionTrace()) is None)
     return passes

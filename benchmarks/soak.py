@@ -27,7 +27,7 @@ from typing import Any
 from random_model import write_experiment, write_model, write_pairs
 from safetensors.numpy import load_file
 
-from detalign.config.experiment import Experiment
+from detalign.experiment.file import Experiment
 from detalign.local.runner import Runner
 from detalign.storage.checkpoint.manifest import verify
 from detalign.storage.run_folder import RunFolder, TrialFolder

@@ -24,9 +24,9 @@ from speed_side import CUDA, ONE_THREAD, matrix_rates
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from detalign import sources
-from detalign.config.hyperparameters import parse_hyperparameters
 from detalign.data.prepare import prepare
 from detalign.data.tokenize.tokenizer import load_tokenizer
+from detalign.methods import parse_hyperparameters
 from detalign.packing.batch import Batch, packed_length, padded_length
 from detalign.records import Example
 

@@ -1,4 +1,4 @@
-"""One side of speed.py, in a process of its own. Both sides are timed by the same callback."""
+"""One side of speed.py, in a process of its own. Both sides are timed by the same stopwatch."""
 
 import json
 import resource
@@ -10,7 +10,6 @@ from typing import Any
 
 import psutil
 import torch
-import transformers.trainer
 
 CUDA = torch.cuda.is_available()
 ONE_THREAD = not CUDA and torch.get_num_threads() == 1
@@ -23,23 +22,24 @@ def now() -> float:
     return time.time()
 
 
-class Stopwatch(transformers.TrainerCallback):
+class Stopwatch:
     """Times the steps of the last epoch. Earlier epochs warm up: they hold compilation and first allocations."""
 
-    epochs = 1
+    def __init__(self, epochs: int) -> None:
+        self.epochs, self.steps = epochs, list[float]()
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def begin_step(self) -> None:
         self.began = now()
-        if not state.global_step:
+        if not self.steps:
             seconds["start_up"] = self.began - psutil.Process().create_time() - seconds["reference"]
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def end_step(self) -> None:
         self.ended = now()
-        if state.global_step * self.epochs > state.max_steps * (self.epochs - 1):
-            seconds["training"] += self.ended - self.began
+        self.steps.append(self.ended - self.began)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        # After the last step there is no training for the storing to hide behind.
+    def end_training(self) -> None:
+        seconds["training"] = sum(self.steps[len(self.steps) * (self.epochs - 1) // self.epochs :])
+        # After the last step there is no training for the storing to overlap with.
         seconds["saving"] = now() - self.ended - seconds["storing"]
 
 
@@ -53,25 +53,42 @@ def counted_as(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return timed
 
 
-def run_detalign(job: dict[str, Any], folder: Path) -> None:
+def run_detalign(job: dict[str, Any], folder: Path, watch: Stopwatch) -> None:
     from detalign.reference import stored
     from detalign.runtime.local import LocalRuntime
     from detalign.runtime.protocol import Goal, TrialInfo
-    from detalign.training import handover
+    from detalign.training import loop, update, upload
     from detalign.trial import run_trial
 
+    def timed_update(*args: Any, work: Callable[..., Any] = update.Updater.update) -> Any:
+        watch.begin_step()
+        metrics = work(*args)
+        watch.end_step()
+        return metrics
+
+    def timed_run(*args: Any, work: Callable[..., Any] = loop.TrainingLoop.run) -> None:
+        work(*args)
+        watch.end_training()
+
+    update.Updater.update, loop.TrainingLoop.run = timed_update, timed_run
     stored._score_what_is_left = counted_as("reference", stored._score_what_is_left)
-    handover.hand_over = counted_as("storing", handover.hand_over)
+    upload.store_checkpoint = counted_as("storing", upload.store_checkpoint)
     hparams = {"model_name": job["model"], "datasets": [job["data"]], "max_length": job["max_length"], "samples": 0}
     hparams |= {"eval_fraction": 0, "shuffle": False, "cache_dir": str(folder / "cache"), "lora": job["lora"]}
     hparams |= job["settings"] | {"training_args": job["args"]}
     run_trial(job["method"], LocalRuntime(folder, TrialInfo(1, "speed", "speed", hparams, Goal("eval_loss", True))))
 
 
-def run_trl(job: dict[str, Any], folder: Path) -> None:
+def run_trl(job: dict[str, Any], folder: Path, watch: Stopwatch) -> None:
     import datasets
     import peft
+    import transformers
     import trl
+
+    callback = transformers.TrainerCallback()
+    callback.on_step_begin = lambda *_, **__: watch.begin_step()
+    callback.on_step_end = lambda *_, **__: watch.end_step()
+    callback.on_train_end = lambda *_, **__: watch.end_training()
 
     method, rows = job["method"], [json.loads(line) for line in Path(job["data"]).read_text().splitlines()]
     if method == "rm":
@@ -94,9 +111,8 @@ def run_trl(job: dict[str, Any], folder: Path) -> None:
     task = "SEQ_CLS" if method == "rm" else "CAUSAL_LM"
     lora = peft.LoraConfig(task_type=task, r=16, lora_alpha=32, target_modules="all-linear") if job["lora"] else None
     data = datasets.Dataset.from_list(rows)
-    trainer(
-        job["model"], args=config(**args | job["args"] | job["settings"]), train_dataset=data, peft_config=lora
-    ).train()
+    arguments = config(**args | job["args"] | job["settings"])
+    trainer(job["model"], args=arguments, train_dataset=data, peft_config=lora, callbacks=[callback]).train()
 
 
 def matrix_rates(width: int) -> Iterator[float]:
@@ -115,8 +131,6 @@ def matrix_rates(width: int) -> Iterator[float]:
 if __name__ == "__main__":
     file = Path(sys.argv[1])
     job = json.loads(file.read_text())
-    Stopwatch.epochs = job["args"]["num_train_epochs"]
-    transformers.trainer.DEFAULT_CALLBACKS.insert(0, Stopwatch)
-    (run_trl if job["side"] == "trl" else run_detalign)(job, file.parent)
+    (run_trl if job["side"] == "trl" else run_detalign)(job, file.parent, Stopwatch(job["args"]["num_train_epochs"]))
     peak = torch.cuda.max_memory_allocated() if CUDA else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     file.with_name("result.json").write_text(json.dumps(seconds | {"peak": peak}))

@@ -2,7 +2,12 @@
 
 from typing import Any
 
+from detalign.library_logs import drop_log
+
 __all__ = ["DeterminedCallback"]
+
+# PEFT imports bitsandbytes, which then reports an optional CPU kernel that detalign never uses.
+drop_log("bitsandbytes.backends.cpu.ops", "Failed to load CPU gemm_4bit_forward")
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ class DetalignError(Exception):
 
 
 class InputError(DetalignError):
-    """The user's input is wrong. The message names the file, the key or row, and the mend."""
+    """The user's input is wrong. The message names the file, the key or row, and how to fix it."""
 
     exit_status = 2
 

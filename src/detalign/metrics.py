@@ -1,40 +1,40 @@
-"""The reported metrics, from figures that hold one value an example."""
+"""A metric: its name, its direction, and how it follows from statistics that hold one value an example."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-Figures = Mapping[str, NDArray[Any]]
+PerExampleStats = Mapping[str, NDArray[Any]]
+Direction = Literal["lower", "higher"]
 
 
-class _Trial(Protocol):
-    @property
-    def method(self) -> str: ...
-
-    @property
-    def row_kind(self) -> str: ...
-
-
-_REWARDS = ("rewards/chosen", "rewards/rejected", "rewards/margins")
-_RANKING = ("rewards/accuracies", "length_accuracy")
-_LOGPS = ("logps/chosen", "logps/rejected")
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    better: Direction | None
+    """None for a metric that says nothing about the model, such as a baseline."""
+    compute: Callable[[PerExampleStats], float | None]
+    """Returns None if these examples do not define it. It is then left out."""
+    in_training: bool = True
+    """False for a metric that only validation reports."""
 
 
-def validation_metrics(hp: _Trial) -> set[str]:
-    """The names that a trial with held-out data reports in each validation."""
-    names = {"loss", "accuracy"}
-    if hp.row_kind != "supervised":
-        names |= {*_REWARDS, "balanced_accuracy"}
-    if hp.row_kind == "paired":
-        names |= {*_RANKING}
-    if hp.method == "dpo":
-        names |= {*_LOGPS, "logp_accuracy"} if hp.row_kind == "paired" else {*_LOGPS}
-    return {f"eval_{name}" for name in names} | {"batches", "epoch"}
+def training_metrics(metrics: Iterable[Metric], stats: PerExampleStats) -> dict[str, float]:
+    return _values((metric for metric in metrics if metric.in_training), stats, prefix="")
 
 
-def join(parts: Iterable[Figures]) -> dict[str, NDArray[Any]]:
+def held_out_metrics(metrics: Iterable[Metric], stats: PerExampleStats) -> dict[str, float]:
+    return _values(metrics, stats, prefix="eval_")
+
+
+def _values(metrics: Iterable[Metric], stats: PerExampleStats, prefix: str) -> dict[str, float]:
+    return {prefix + metric.name: value for metric in metrics if (value := metric.compute(stats)) is not None}
+
+
+def concatenate(parts: Iterable[PerExampleStats]) -> dict[str, NDArray[Any]]:
     parts = [part for part in parts if part]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if parts else {}
 
@@ -44,50 +44,13 @@ def wins(first: NDArray[Any], second: NDArray[Any] | float) -> NDArray[np.float6
     return (np.sign(first.astype(np.float64) - second) + 1) / 2
 
 
-def correctness(figures: Figures) -> NDArray[np.float64]:
-    if "chosen" in figures:
-        return wins(figures["chosen"], figures["rejected"])
-    if "label" in figures:
-        return wins(np.where(figures["label"], figures["reward"], -figures["reward"]), 0)
-    return figures["correct_tokens"] / figures["tokens"]
+def mean(values: NDArray[Any]) -> float | None:
+    return float(values.mean(dtype=np.float64)) if len(values) else None
 
 
-def _mean(values: NDArray[Any]) -> float:
-    return float(values.mean(dtype=np.float64)) if len(values) else 0.0
+def balanced_mean(values: NDArray[np.float64], *classes: NDArray[np.bool_]) -> float | None:
+    """The mean of the classes' means. The plain mean if all classes are empty."""
+    return mean(np.array([values[members].mean() for members in classes if members.any()] or values))
 
 
-def _balanced(correct: NDArray[np.float64], *classes: NDArray[np.bool_]) -> float:
-    return _mean(np.array([correct[members].mean() for members in classes if members.any()] or correct))
-
-
-def training_metrics(figures: Figures) -> dict[str, float]:
-    metrics = {"loss": float(figures["loss"].sum(dtype=np.float64) / figures["units"].sum(dtype=np.float64))}
-    if "tokens" in figures:
-        return metrics
-    if "label" in figures:
-        desirable = figures["label"].astype(bool)
-        sides = {"chosen": desirable, "rejected": ~desirable}
-        metrics |= {f"rewards/{side}": _mean(figures["reward"][rows]) for side, rows in sides.items()}
-        metrics |= {f"logps/{side}": _mean(figures["logp"][rows]) for side, rows in sides.items()}
-    else:
-        for side in ("chosen", "rejected"):
-            metrics[f"rewards/{side}"] = _mean(figures[side])
-            if f"{side}_logp" in figures:
-                metrics[f"logps/{side}"] = _mean(figures[f"{side}_logp"])
-        metrics["rewards/accuracies"] = _mean(correctness(figures))
-    return metrics | {"rewards/margins": metrics["rewards/chosen"] - metrics["rewards/rejected"]}
-
-
-def held_out_metrics(figures: Figures) -> dict[str, float]:
-    correct = correctness(figures)
-    metrics = training_metrics(figures) | {"accuracy": float(np.average(correct, weights=figures.get("tokens")))}
-    if "label" in figures:
-        metrics["balanced_accuracy"] = _balanced(correct, figures["label"] == 1, figures["label"] == 0)
-    if "chosen" in figures:
-        longer = wins(figures["chosen_length"], figures["rejected_length"])
-        metrics["balanced_accuracy"] = _balanced(correct, longer == 1, longer == 0)
-        # The better of "the longer answer wins" and "the shorter answer wins".
-        metrics["length_accuracy"] = max(_mean(longer), 1 - _mean(longer))
-    if "chosen_mean_logp" in figures:
-        metrics["logp_accuracy"] = _mean(wins(figures["chosen_mean_logp"], figures["rejected_mean_logp"]))
-    return {f"eval_{name}": value for name, value in metrics.items()}
+LOSS = Metric("loss", "lower", lambda s: float(s["loss"].sum(dtype=np.float64) / s["units"].sum(dtype=np.float64)))

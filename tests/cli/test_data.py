@@ -33,3 +33,16 @@ def test_the_report_shows_trained_tokens_and_obeys_nothing_in_the_text(tmp_path,
     shown = detalign("data", write_experiment(tmp_path / "e.yaml", settings, "sft"))
     assert "[bold]Q[/bold] :smile:<|im_end|>\n<|im_start|>assistant\n⟦\\x1b[2JYes\\x07<|im_end|>⟧" in shown
     assert "layout: conversations" in shown and "\x1b" not in shown
+
+
+def test_the_tokenizer_is_that_of_the_adapter_that_training_would_continue(tmp_path, tiny_llama):
+    import peft
+
+    adapter = peft.LoraConfig(target_modules=["q_proj"], base_model_name_or_path=tiny_llama)
+    adapter.save_pretrained(tmp_path / "adapter")
+    models.tokenizer().save_pretrained(tmp_path / "adapter")
+    template = tmp_path / "adapter" / "chat_template.jinja"
+    template.write_text("The adapter's own. " + template.read_text())
+    settings = {"model": tiny_llama, "datasets": write_rows(tmp_path / "a.jsonl", pairs(5))}
+    file = write_experiment(tmp_path / "e.yaml", settings | {"lora": {"adapter": tmp_path / "adapter"}})
+    assert "The adapter's own. " in detalign("data", file)

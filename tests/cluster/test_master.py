@@ -5,9 +5,9 @@ import re
 import pytest
 from determined.common.api import errors
 
-from detalign.config.check import check_experiment
-from detalign.config.experiment import load_experiment
 from detalign.errors import InputError
+from detalign.experiment.check import check_experiment
+from detalign.experiment.file import load_experiment
 from detalign.runtime.cluster import find_checkpoint
 from detalign.runtime.master import connect
 from detalign.scaffold.template import template_files

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from detalign.config.check import check_experiment
-from detalign.config.experiment import load_experiment
 from detalign.errors import InputError
+from detalign.experiment.check import check_experiment
+from detalign.experiment.file import load_experiment
 from tests.support.runs import write_experiment
 
 ROOT = Path(__file__).parents[2]
@@ -51,6 +51,9 @@ def test_a_metric_of_another_method_is_refused(tmp_path):
         (BETAS, {"name": "grid", "metric": "eval_loss"}, "`eval_loss` across dpo_beta"),
         (LOSSES, {"name": "grid", "metric": "eval_loss"}, "`eval_loss` across dpo_loss"),
         (BETAS, {"name": "grid", "metric": "eval_accuracy"}, "smaller_is_better: false"),
+        (BETAS, {"name": "grid", "metric": "eval_rewards/margins"}, "takes the lowest `eval_rewards/margins`"),
+        (BETAS, GRID | {"metric": "eval_rewards/rejected"}, "smaller_is_better: true"),
+        (BETAS, GRID | {"metric": "eval_length_accuracy"}, "does not depend on the model"),
         (BETAS, GRID | {"name": "single"}, "one random value"),
         (BETAS | {"training_args": {"max_steps": 4}}, ASHA, "`searcher.max_time` is 8"),
     ],

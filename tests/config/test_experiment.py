@@ -3,9 +3,9 @@ import copy
 import pytest
 import yaml
 
-from detalign.config.experiment import load_experiment
 from detalign.config.yaml_file import apply_overrides, dump_yaml, read_yaml
 from detalign.errors import InputError
+from detalign.experiment.file import load_experiment
 
 TEXT = """\
 entrypoint: python3 -m determined.launch.torch_distributed -- python3 -m detalign.entrypoints.rm

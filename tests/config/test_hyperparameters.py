@@ -1,9 +1,10 @@
 import pytest
 
-from detalign.config.combinations import check_trial
 from detalign.config.deepspeed import merged_training_args
-from detalign.config.hyperparameters import parse_hyperparameters
+from detalign.config.settings import CPU
 from detalign.errors import InputError
+from detalign.experiment.check import checked_settings
+from detalign.methods import parse_hyperparameters
 
 ZERO3 = {"deepspeed": {"zero_optimization": {"stage": 3}}}
 
@@ -78,7 +79,7 @@ def test_a_wrong_setting_is_named_with_its_mend(given, message):
 )
 def test_a_combination_that_cannot_work_names_the_nearest_that_does(given, args, slots, message):
     with pytest.raises(InputError, match=message):
-        check_trial(parse(training_args=args, **given), slots)
+        checked_settings(parse(training_args=args, **given), slots, CPU)
 
 
 def test_sizes_that_only_the_deepspeed_file_states_are_taken_from_it():

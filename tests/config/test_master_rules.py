@@ -1,10 +1,10 @@
 import pytest
 import yaml
 
-from detalign.config.check import check_experiment
-from detalign.config.experiment import load_experiment
-from detalign.config.master_rules import cluster_warnings
 from detalign.errors import InputError
+from detalign.experiment.check import check_experiment
+from detalign.experiment.file import load_experiment
+from detalign.experiment.master_rules import cluster_warnings
 from tests.support.experiment_cases import ACCEPTED, REFUSED, changed
 
 

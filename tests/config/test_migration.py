@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from detalign.config.hyperparameters import METHODS, parse_hyperparameters
 from detalign.config.migration import RENAMED
 from detalign.errors import InputError
+from detalign.methods import METHODS, parse_hyperparameters
 
 SOUND = {"model": "org/model", "datasets": ["org/pairs"]}
 

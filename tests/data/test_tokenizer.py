@@ -2,9 +2,9 @@ import copy
 
 import pytest
 
-from detalign.config.hyperparameters import parse_hyperparameters
 from detalign.data.tokenize.tokenizer import set_up, stop_token_ids
 from detalign.errors import InputError
+from detalign.methods import parse_hyperparameters
 from tests.support import models
 from tests.support.data import assistant, small_tokenizer, trl_template, user
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from detalign.config.sections import Lora
 from detalign.distributed.placement import Placement
 from detalign.fit.memory import estimate
-from detalign.fit.setting import Load, Setting
+from detalign.fit.setting import MemorySettings, TokenCounts
 from detalign.fit.shape import shape_of
 from detalign.models.forward import Layout, accept_batches
 from detalign.models.scorer import Scorer
@@ -18,7 +18,7 @@ from detalign.records import Answer, Example
 from tests.support.models import ARCHITECTURES, tiny_model
 
 TOKENS = 192
-PLAIN = Setting(gpu=False, half=False, slots=1, load=Load(TOKENS, TOKENS, TOKENS, 2 / 3))
+PLAIN = MemorySettings(gpu=False, half=False, slots=1, load=TokenCounts(TOKENS, TOKENS, TOKENS, 2 / 3))
 WIDE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "num_hidden_layers": 8}
 
 

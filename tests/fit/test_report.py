@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from detalign.config.combinations import check_trial
-from detalign.config.experiment import load_experiment
+from detalign.config.settings import CPU, MODERN_GPU
+from detalign.experiment.check import checked_settings
+from detalign.experiment.file import load_experiment
 from detalign.fit.report import estimate_fit
 from tests.support.runs import write_experiment
 
@@ -21,9 +22,9 @@ def beside_the_deepspeed_files(monkeypatch):
 def fit_of(file, config, device_memory, overrides=(), lengths=((300, 400, 500),) * 64):
     experiment = load_experiment(file, overrides)
     hp = experiment.first_trial()
-    check_trial(hp, experiment.slots)
+    settings = checked_settings(hp, experiment.slots, MODERN_GPU if device_memory else CPU)
     train = SimpleNamespace(lengths=np.array(lengths))
-    return estimate_fit(hp, config, experiment.slots, train, hp.length_limit(None), device_memory)
+    return estimate_fit(hp, settings, config, train, hp.length_limit(None), device_memory)
 
 
 def experiment(folder, slots=1, method="dpo", **others):
@@ -76,3 +77,9 @@ def test_each_recipe_fits_its_device_with_examples_as_long_as_they_may_be(llama_
     fit = fit_of(file, llama_3[size], device, lengths=[(1, 2047, 2047)] * 64)
     assert fit.fits
     assert f"{fit.memory.peak / 2**30:.0f} GiB" in file.read_text()
+
+
+def test_on_the_cpu_the_peak_includes_the_process_itself(llama_3, tmp_path):
+    on_cpu, on_gpu = (fit_of(experiment(tmp_path), llama_3[8], device) for device in (None, 80))
+    assert (on_cpu.process_bytes > 2**27, on_gpu.process_bytes) == (True, 0)
+    assert f"memory: {(on_cpu.memory.peak + on_cpu.process_bytes) / 2**30:.1f} GiB" in on_cpu.summary()

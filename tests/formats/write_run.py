@@ -38,7 +38,7 @@ def main(target):
         args = {"per_device_train_batch_size": 2, "learning_rate": 0.05, "warmup_steps": 0, "save_total_limit": 2}
         given = {"model_name": "base", "datasets": write_rows("train.jsonl", pairs[:4]), "training_args": args}
         given |= {"eval_datasets": write_rows("held_out.jsonl", pairs[4:]), "sample_max_new_tokens": 3}
-        run = run_experiment("run", given)
+        run = run_experiment("run", given, report=True)
         shutil.rmtree(run.trial(1).checkpoint(2))
         for rebuilt in (run.report, run.path / ".lock"):
             rebuilt.unlink(missing_ok=True)

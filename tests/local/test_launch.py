@@ -5,8 +5,8 @@ import time
 import psutil
 import pytest
 
-from detalign.config.experiment import load_experiment
 from detalign.errors import InputError
+from detalign.experiment.file import load_experiment
 from detalign.local.devices import places_for
 from detalign.local.launch import Job, Place
 from tests.support.runs import on_ranks, write_experiment

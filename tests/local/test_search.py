@@ -5,8 +5,8 @@ import json
 import pytest
 
 from detalign.cli.prefill import fill
-from detalign.config.experiment import load_experiment
 from detalign.errors import InputError
+from detalign.experiment.file import load_experiment
 from detalign.local.prefill import distinct_points
 from detalign.reports.results import results_of_folder
 from detalign.reports.verdict import verdict_of

@@ -2,10 +2,9 @@ import pytest
 import torch
 from trl import DPOConfig
 
-from detalign.config.hyperparameters import parse_hyperparameters
 from detalign.losses.table import LOSSES
+from detalign.methods import parse_hyperparameters
 from detalign.models.head import Head
-from detalign.training.passes import objective_for
 from tests.support.models import tiny_model
 from tests.support.oracle import trl_trainer
 from tests.support.plain import BETA, random_pairs
@@ -56,7 +55,7 @@ def test_value_and_gradient_equal_trls(case, tmp_path):
     policy, reference, examples = scorer_for(nearby_model()), scorer_for(tiny_model()), examples_of(ROWS)
     batch = policy.batch(examples)
     outputs = policy(batch, Head(log_sum_squares=True))
-    found = objective_for(hp)(examples, outputs, reference(batch).logps.detach())["loss"].mean()
+    found = hp.objective(examples, outputs, reference(batch).logps.detach())["loss"].mean()
 
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=0)
     ours, theirs = gradient(found, policy.model), gradient(expected, trl.model)

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from detalign.config.hyperparameters import parse_hyperparameters
+from detalign.methods import parse_hyperparameters
 from detalign.records import Example
-from detalign.training.passes import objective_for
 
 # Two pairs. Sums: the policy has -3 (2 tokens) against -6 (3), and -1 (1) against -4 (2).
 POLICY = [[-1, -2, 0], [-1, -2, -3], [-1, 0, 0], [-3, -1, 0]]
@@ -26,7 +25,7 @@ def losses(method="dpo", policy=POLICY, rewards=None, examples=({}, {}), **setti
     logps = torch.tensor(policy, dtype=torch.float32, requires_grad=True)
     outputs = SimpleNamespace(logps=logps, weights=(torch.tensor(POLICY) != 0).float(), rewards=rewards)
     reference = torch.tensor(REFERENCE).float() if getattr(hp, "reference", "none") != "none" else None
-    loss = objective_for(hp)([Example(np.zeros(1), (), **extra) for extra in examples], outputs, reference)["loss"]
+    loss = hp.objective([Example(np.zeros(1), (), **extra) for extra in examples], outputs, reference)["loss"]
     return loss, logps
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import html
 import json
 import os
@@ -116,6 +117,14 @@ def test_warnings(tmp_path):
     assert failed == f"Trial 4 failed. {MARKUP}"
     assert collapsed.startswith("Trial 3: the chosen answers' log-probs collapsed, for one from -100.0 to -180.0")
     assert trials_own == MARKUP
+
+
+def test_few_sft_examples_are_not_said_to_move_an_accuracy_that_counts_tokens(tmp_path):
+    results = results_of_folder(write_search(tmp_path / "run").path)
+    del results.best.artifacts.predictions[16:]
+    assert any("moves the accuracy by 6.2 points" in warning for warning in warnings_of(results))
+    sft = dataclasses.replace(results, experiment=dataclasses.replace(results.experiment, method="sft"))
+    assert "Only 16 examples are held out, so the validation metrics are noisy." in warnings_of(sft)
 
 
 def test_a_search_with_no_finished_trial_still_has_a_page(tmp_path):

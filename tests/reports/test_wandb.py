@@ -4,8 +4,8 @@ import pytest
 import wandb
 
 from detalign.cli.report import report
-from detalign.config.hyperparameters import parse_hyperparameters
 from detalign.errors import DetalignError
+from detalign.methods import parse_hyperparameters
 from detalign.reports.wandb_run import WandbRun, experiment_key
 from detalign.runtime.protocol import Goal, TrialInfo
 from detalign.terminal import visible

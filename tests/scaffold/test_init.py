@@ -8,9 +8,9 @@ import pytest
 from determined.common.context import read_v1_context
 
 from detalign.cli.init import init
-from detalign.config.check import check_experiment
-from detalign.config.experiment import load_experiment
 from detalign.errors import InputError
+from detalign.experiment.check import check_experiment
+from detalign.experiment.file import load_experiment
 from detalign.scaffold.template import template_files
 
 REPOSITORY = Path(__file__).parents[2]

@@ -1,7 +1,7 @@
 import pytest
 
-from detalign.config.experiment import load_experiment
 from detalign.errors import InputError
+from detalign.experiment.file import load_experiment
 from detalign.files import write_json
 from detalign.storage.run_folder import RunFolder, best_model
 from tests.support.runs import write_experiment

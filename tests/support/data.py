@@ -5,10 +5,10 @@ import json
 from importlib.metadata import distribution
 from pathlib import Path
 
-from detalign.config.hyperparameters import parse_hyperparameters
 from detalign.data.prepare import prepare
 from detalign.data.tokenize.encoding import Encoder, Recipe
 from detalign.data.tokenize.truncation import Limits
+from detalign.methods import parse_hyperparameters
 
 TRL_TEMPLATES = Path(distribution("trl").locate_file("trl/chat_templates"))
 

@@ -169,9 +169,9 @@ def train_twice(folder, method, given, training_args, slots=1, **others):
     return trial, unbroken
 
 
-def run_trial_here(hparams, folder):
-    """DPO in this very process, for a test that has to look inside it."""
+def run_trial_here(hparams, folder, method="dpo"):
+    """In this very process, for a test that has to look inside it."""
     from detalign.runtime.local import LocalRuntime
     from detalign.trial import run_trial
 
-    run_trial("dpo", LocalRuntime(folder, TrialInfo(1, "here", "here", hparams, Goal("eval_loss", True))))
+    run_trial(method, LocalRuntime(folder, TrialInfo(1, "here", "here", hparams, Goal("eval_loss", True))))

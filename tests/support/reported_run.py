@@ -2,8 +2,8 @@
 
 import json
 
-from detalign.config.experiment import load_experiment
 from detalign.data.report.summary import DataReport
+from detalign.experiment.file import load_experiment
 from detalign.files import write_json
 from detalign.storage.run_folder import RunFolder
 from tests.support.judging import comparison

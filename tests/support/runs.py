@@ -5,8 +5,13 @@ They see this process's environment and working folder as they are at the call, 
 `capfd` captures them. Monkeypatched code does not reach them.
 """
 
+import contextlib
 import json
+import os
+import time
+from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 from detalign.config.yaml_file import dump_yaml
 from detalign.storage.run_folder import RunFolder
@@ -26,15 +31,20 @@ def write_experiment(path, hyperparameters, method="dpo", slots=1, **sections):
     return Path(path)
 
 
-def run_experiment(output, hyperparameters, method="dpo", slots=1, **sections):
+def run_experiment(output, hyperparameters, method="dpo", slots=1, report=False, **sections):
     """`detalign run`, in this process. Raises the trial's InputError or DetalignError. Calling it again resumes.
 
     Of the `RunFolder` that it returns, see `.read_summary()`, and `.trial(1).model` and `.trial(1).read_metrics()`.
+    The page and the closing lines are skipped without `report`.
     """
     from detalign.cli.run import run
 
     output = Path(output)
-    run(write_experiment(output.parent / f"{output.name}.yaml", hyperparameters, method, slots, **sections), output)
+    file = write_experiment(output.parent / f"{output.name}.yaml", hyperparameters, method, slots, **sections)
+    with contextlib.ExitStack() as skipping:
+        for name in () if report else ("page.write_page", "closing.show_results"):
+            skipping.enter_context(mock.patch(f"detalign.reports.{name}"))
+        run(file, output)
     return RunFolder(output)
 
 
@@ -48,6 +58,43 @@ def on_ranks(work, ranks):
     told = []
     Job(work, Place(ranks, sharers=ranks), told.append).wait()
     return told
+
+
+class ProcessGroup:
+    """Ranks that stay up and take one piece of work after another. They see the environment of their start."""
+
+    def __init__(self, ranks):
+        from detalign.local.launch import Job, Place
+
+        self._ranks, self._work, self._number, self._done = ranks, None, 0, set()
+        self._job = Job(_serve, Place(ranks, sharers=ranks), self._answer)
+
+    def _answer(self, rank, finished):
+        if finished < self._number:
+            return self._work
+        self._done.add(rank)
+        return None
+
+    def run(self, work):
+        """Calls `work()`, a module-level function or a `partial` of one, on every rank."""
+        self._work, self._number, self._done = work, self._number + 1, set()
+        while len(self._done) < self._ranks:
+            if self._job.poll():
+                raise self._job.error
+            wait(self._job.waitables(), timeout=1)
+
+    def close(self):
+        self._job.kill()
+
+
+def _serve(ask):
+    finished = 0
+    while True:
+        if work := ask(os.environ["RANK"], finished):
+            work()
+            finished += 1
+        else:
+            time.sleep(0.05)
 
 
 def write_pairs(path, count=24):

@@ -9,8 +9,8 @@ import signal
 import sys
 import time
 
-from detalign.config.experiment import load_experiment
 from detalign.errors import InputError
+from detalign.experiment.file import load_experiment
 from detalign.local.runner import Runner
 from detalign.runtime.protocol import Outcome
 from detalign.storage.checkpoint.manifest import Manifest, hash_files, write_manifest

@@ -1,7 +1,14 @@
+from detalign.config.settings import CPU, resolve_settings
+from detalign.methods import parse_hyperparameters
 from detalign.runtime.protocol import Goal
-from detalign.training.schedule import make_schedule
+from detalign.training import schedule as scheduling
 
 SINGLE = Goal("eval_loss", True)
+
+
+def make_schedule(args, *others, **named):
+    hp = parse_hyperparameters("dpo", {"model": "m", "datasets": "d", "training_args": args})
+    return scheduling.make_schedule(resolve_settings(hp, 1, CPU), *others, **named)
 
 
 def test_by_default_a_run_validates_and_saves_ten_times_and_at_its_end():

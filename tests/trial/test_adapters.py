@@ -56,7 +56,10 @@ def assert_reloads(trial, method, given, model=None, reference=None, within=1e-4
 def test_it_trains_resumes_and_reloads(material, tmp_path, method, others, args):
     trial, unbroken = train_twice(tmp_path, method, material(method), SAVING | args, **others)
     assert_same_run(trial, unbroken)
-    assert abs(logged(trial, "validation")[-1]["eval_loss"] - math.log(2)) > 1e-3
+    start = open_plainly(material(method).model, method)
+    with torch.no_grad():
+        untrained = float(plain_loss(method, start, start, held_out(material(method))))
+    assert abs(logged(trial, "validation")[-1]["eval_loss"] - untrained) > 1e-3
     assert_reloads(trial, method, material(method))
 
 
@@ -119,6 +122,14 @@ def test_dpo_from_an_sft_adapter_has_that_model_as_its_reference(material, sft_a
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-5 / BETA)
     assert first["logps/chosen"] == pytest.approx(float(sum(logps)) / 2, rel=1e-5)
     assert_reloads(trial, "dpo", material(), reference=sft)
+
+
+def test_lora_adapter_continues_that_adapter_on_the_named_model(material, sft_adapter, tmp_path):
+    named = train(tmp_path / "named", "dpo", material(), lora={"adapter": str(sft_adapter)})
+    assert_same_run(named, train(tmp_path / "ckpt", "dpo", material(), lora={}, model_ckpt=str(sft_adapter)))
+    assert_reloads(named, "dpo", material(), reference=open_plainly(sft_adapter))
+    with pytest.raises(InputError, match="holds full weights"):
+        train(tmp_path / "refused", "dpo", material(), lora={"adapter": str(material().model)})
 
 
 @pytest.mark.parametrize("others", [{}, {"lora": {}}], ids=str)

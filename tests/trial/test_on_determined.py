@@ -72,6 +72,7 @@ def preempt_twice(master, hparams, tmp_path, image_path=None):
     return trial, logs, run_experiment(tmp_path / "unbroken", hparams, slots=2).trial(1)
 
 
+@pytest.mark.slow
 def test_the_uploaded_context_preempted_in_scoring_and_in_training_ends_as_an_unbroken_run(master, hparams, tmp_path):
     trial, _, unbroken = preempt_twice(master, hparams, tmp_path)
     uploaded = {file["path"].partition("/")[0] for file in trial.experiment.context}

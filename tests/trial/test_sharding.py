@@ -7,22 +7,26 @@ from pathlib import Path
 
 import pytest
 
-from detalign.config.hyperparameters import parse_hyperparameters
 from detalign.errors import InputError
 from detalign.files import read_json
+from detalign.methods import parse_hyperparameters
 from detalign.storage.checkpoint.manifest import read_manifest
-from detalign.training.checkpoints import check_resumable
+from detalign.storage.run_folder import TrialFolder
+from detalign.training.resuming import check_resumable
 from tests.support.plain import (
+    BETA,
     assert_same_run,
     assert_same_update,
     logged,
     open_plainly,
     random_pairs,
+    run_trial_here,
     settings,
     train,
     train_twice,
+    trained_weights,
 )
-from tests.support.runs import on_ranks, run_experiment
+from tests.support.runs import ProcessGroup, on_ranks, run_experiment
 from tests.support.scoring import examples_of
 
 CONFIGS = Path(__file__).parents[2] / "deepspeed_configs"
@@ -36,6 +40,7 @@ SPLITS = {
     "sp+zero3": {"parallelism_config": {"sp_size": 2}} | ZERO["zero3"],
 }
 LORA = {"lora": {"r": 4, "plus_ratio": 4, "use_rslora": True, "alpha": 8}}
+SLOW = pytest.mark.slow
 LIVE = {"precompute_ref_log_probs": False}
 SYNC = {"sync_ref_model": True, "ref_model_sync_steps": 1}
 
@@ -68,13 +73,40 @@ CASES = [
     ("dpo", "zero3", {"packing": False}),
     ("dpo", "fsdp2", SYNC),
 ]
+# One case of each split and method. The others are marked slow.
+QUICK = [
+    *(("dpo", split, {}) for split in ("ddp", "zero1", "zero2", "zero3", "fsdp2", "tp", "sp")),
+    *(("dpo", split, LORA) for split in ("zero2_offload", "fsdp2")),
+    ("sft", "zero3", {}),
+    ("rm", "fsdp2", {}),
+]
+CASES.sort(key=lambda case: list(SPLITS).index(case[1]))
+CASES = [case if case in QUICK else pytest.param(*case, marks=SLOW) for case in CASES]
+
+
+@pytest.fixture(scope="module")
+def two_ranks():
+    """Runs work on a pair of ranks, which neighbouring cases of one split share."""
+    groups = {}
+
+    def run(split, work):
+        group = groups.pop(split, None) or ProcessGroup(2)
+        while groups:
+            groups.popitem()[1].close()
+        group.run(work)
+        groups[split] = group  # not after a failure
+
+    yield run
+    for group in groups.values():
+        group.close()
 
 
 @pytest.mark.parametrize(("method", "split", "others"), CASES, ids=str)
-def test_two_ranks_give_one_process_update_and_figures(material, alone, tmp_path, method, split, others):
-    given, expected = material(method), alone(method, others)
-    cold = {"cache_dir": str(tmp_path / "cold")}
-    found = train(tmp_path / "run", method, given, steps_of_four(split), slots=2, **others | cold)
+def test_two_ranks_give_one_process_update_and_figures(material, alone, two_ranks, tmp_path, method, split, others):
+    given, expected, found = material(method), alone(method, others), TrialFolder(tmp_path / "trial")
+    own = {"cache_dir": str(tmp_path / "cold")} | ({"dpo_beta": BETA} if method == "dpo" else {})
+    hparams = settings(given.model, given.data, steps_of_four(split), **others | own)
+    two_ranks(split, functools.partial(run_trial_here, hparams, found.path, method))
     assert_same_update(*(open_plainly(folder, method) for folder in (found.model, expected.model, given.model)))
     (ours,), (theirs,) = logged(found, "validation"), logged(expected, "validation")
     assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
@@ -89,17 +121,16 @@ def _report_shares(hyperparameters, scratch, ask):
     from detalign.distributed.shards import local_part, reshard
     from detalign.models.probe import choose_layout
     from detalign.models.scorer import Scorer
-    from detalign.training.arguments import resolve, trainer_arguments
-    from detalign.trial.setup import set_up
+    from detalign.runtime.protocol import Goal
+    from detalign.trial.setup import join, set_up
 
     hp = parse_hyperparameters("dpo", hyperparameters)
-    setup = set_up(hp, *resolve(hp))
-    _alive = trainer_arguments(setup.args, setup.start.placement, 1, scratch)
-    for model in (setup.start.policy(), setup.start.reference(setup.start.source)):
+    setup = set_up(hp, *join(hp), Goal("eval_loss", True), scratch)
+    for model in (setup.factory.policy(), setup.factory.reference(setup.inputs.source)):
         reshard(model)
         weight = next(weight for name, weight in model.named_parameters() if "up_proj" in name)
         ask(("weights", local_part(weight).numel() / (32 * 64)))
-    scorer = Scorer(model, setup.start.placement)
+    scorer = Scorer(model, setup.placement)
     choose_layout(scorer, True, 64, training=False)
     batch = scorer.batch(examples_of(random_pairs(3)))
     layer = scorer.transformer.model.layers[0]
@@ -127,11 +158,11 @@ SAVING = {"max_steps": 5, "save_strategy": "steps", "save_steps": 3, "save_total
         ("ddp", {}),
         ("zero2", LORA | {"quantization": "nf4"}),
         ("zero3", SYNC),
-        ("zero3_offload", LORA),
-        ("fsdp2", {}),
+        pytest.param("zero3_offload", LORA, marks=SLOW),
+        pytest.param("fsdp2", {}, marks=SLOW),
         ("fsdp2", LORA),
-        ("tp", {}),
-        ("sp", {}),
+        pytest.param("tp", {}, marks=SLOW),
+        pytest.param("sp", {}, marks=SLOW),
     ],
     ids=str,
 )
@@ -176,6 +207,7 @@ def test_a_resume_on_another_number_of_ranks_is_refused(material, tmp_path):
         check_resumable(trial.checkpoint(1), dataclasses.replace(saved, ranks=4))
 
 
+@SLOW
 def test_tensor_parallelism_within_fsdp2_on_four_ranks(material, alone, tmp_path):
     args = steps_of_four("fsdp2") | SPLITS["tp"]
     found = train(tmp_path / "run", "dpo", material(), args, slots=4)
@@ -183,16 +215,25 @@ def test_tensor_parallelism_within_fsdp2_on_four_ranks(material, alone, tmp_path
 
 
 @pytest.mark.parametrize(
-    "args",
+    ("args", "within"),
     [
-        {"fp16": True},
-        {"fp16": True} | ZERO["zero2"],
-        {"bf16": True} | ZERO["zero3"],
-        {"bf16": True, "fsdp": "full_shard offload"},
+        ({"fp16": True}, 0.002),
+        pytest.param({"fp16": True} | ZERO["zero2"], 0.001, marks=SLOW),  # on the CPU this computes in fp32
+        ({"bf16": True} | ZERO["zero3"], 0.25),  # these weights are also saved in bf16
+        pytest.param({"bf16": True, "fsdp": "full_shard offload"}, 0.02, marks=SLOW),
     ],
     ids=str,
 )
-def test_half_precision_follows_fp32(material, alone, tmp_path, args):
+def test_half_precision_follows_fp32(material, alone, tmp_path, args, within):
     found = train(tmp_path / "run", "dpo", material(), steps_of_four("ddp") | args, slots=2)
     ours, theirs = ([row["loss"] for row in logged(trial, "training")] for trial in (found, alone("dpo", {})))
     assert ours == pytest.approx(theirs, abs=0.05)
+    models = map(open_plainly, (found.model, alone("dpo", {}).model, material().model))
+    assert_same_update(*models, within=within)
+
+
+@pytest.mark.parametrize("split", ["zero2_offload", pytest.param("zero3", marks=SLOW)])
+def test_an_adapter_that_deepspeed_trains_in_bf16_is_saved_from_its_fp32_copy(material, alone, tmp_path, split):
+    found = train(tmp_path / "run", "dpo", material(), steps_of_four(split) | {"bf16": True}, slots=2, **LORA)
+    assert all((weight != weight.bfloat16()).any() for weight in trained_weights(found).values())
+    assert_same_update(*map(open_plainly, (found.model, alone("dpo", LORA).model, material().model)), within=0.05)

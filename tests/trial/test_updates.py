@@ -9,9 +9,8 @@ import pytest
 import torch
 from transformers import Gemma3Config, Gemma3ForSequenceClassification
 
-from detalign.config.hyperparameters import parse_hyperparameters
 from detalign.files import read_json
-from detalign.metrics import validation_metrics
+from detalign.methods import parse_hyperparameters
 from detalign.storage.run_folder import TrialFolder
 from tests.support.models import small_tokenizer, tiny_model
 from tests.support.oracle import trl_trainer
@@ -78,7 +77,7 @@ def test_each_method_and_way_of_batching_gives_the_plain_update(material, tmp_pa
     trial = train(tmp_path / "run", method, material(method), ACCUMULATING, **settings)
     assert_plain(trial, method, material(method))
     hp = parse_hyperparameters(method, {"model_name": "m", "datasets": ["d"]})
-    assert logged(trial, "validation")[-1].keys() - {"step"} == validation_metrics(hp)
+    assert logged(trial, "validation")[-1].keys() - {"step"} == hp.validation_metrics.keys()
 
 
 @pytest.mark.parametrize(("method", "live"), [("dpo", False), ("dpo", True), ("rm", False)])
@@ -151,6 +150,7 @@ def test_a_model_with_a_vision_tower_trains_its_text_on_two_ranks_and_keeps_its_
     assert read_json(trial.model / "preprocessor_config.json") == read_json(given.model / "preprocessor_config.json")
 
 
+@pytest.mark.slow
 def test_compiled_layers_give_the_plain_update_without_compiling_for_each_length(material, tmp_path):
     compiling = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
     given = settings(material().model, material().data, ACCUMULATING | compiling, dpo_beta=BETA)

@@ -7,9 +7,9 @@ from detalign.terminal import results, visible, warn
 
 def check(file: ExperimentFile, config: Overrides = None) -> None:
     """Validate an experiment file, and list its trials."""
-    from detalign.config.check import check_experiment
-    from detalign.config.experiment import load_experiment
     from detalign.config.search_space import show_point
+    from detalign.experiment.check import check_experiment
+    from detalign.experiment.file import load_experiment
 
     experiment = load_experiment(file, config or ())
     for warning in check_experiment(experiment):

@@ -21,31 +21,31 @@ def data(
     ] = None,
 ) -> None:
     """Report on the data as the model will see it. Loads no weights."""
-    from detalign.config.experiment import load_experiment
+    from detalign.config.settings import MODERN_GPU, resolve_settings
+    from detalign.experiment.check import checked_settings
+    from detalign.experiment.file import load_experiment, naming
 
     experiment = load_experiment(file, config or ())
-    hp = experiment.first_trial()  # a mistake in the file shows before the slow imports
+    hp = experiment.first_trial()
+    with naming(file):  # a mistake in the file shows before the slow imports
+        checked_settings(hp, experiment.slots, MODERN_GPU)
 
-    from detalign.data.prepare import model_limit, prepare
     from detalign.data.report.display import show_examples, show_report
     from detalign.data.report.dump import write_dump
     from detalign.data.split import examples_of
-    from detalign.data.tokenize.tokenizer import load_tokenizer
-    from detalign.fit.report import estimate_fit
-    from detalign.models.load import load_config
-    from detalign.sources import resolve
+    from detalign.distributed.hardware import hardware_of
+    from detalign.distributed.placement import Placement, local_device
+    from detalign.trial.inputs import read_inputs
 
-    source = resolve(hp.model, hp.cache, hp.model_kwargs.revision, need_weights=False)
-    tokenizer = load_tokenizer(hp, source)
-    model_config = load_config(source, hp.model_kwargs)
-    prepared = prepare(hp, tokenizer, model_limit(model_config))
+    device = local_device(hp.training_args.get("use_cpu", False))
+    settings = resolve_settings(hp, experiment.slots, MODERN_GPU if device_memory else hardware_of(device))
+    inputs = read_inputs(hp, settings, Placement(device), need_weights=False)
+    prepared, tokenizer = inputs.prepared, inputs.tokenizer
     if dump:
         write_dump(dump, prepared.shares, hp.row_kind)
         part = " of the stream's first rows" if hp.streaming else ""
         notice(f"Wrote {prepared.report.train + prepared.report.eval:,} examples{part} to {dump}.")
-    grows = len(tokenizer) > model_config.get_text_config().vocab_size
-    length, adapter = prepared.report.max_length, bool(source.adapter)
-    fit = estimate_fit(hp, model_config, experiment.slots, prepared.train, length, device_memory, adapter, grows)
+    fit = inputs.fit(hp, settings, device_memory)
     if as_json:
         print(json.dumps(prepared.report.as_json() | {"fit": fit.as_json()}, indent=2))
         return
@@ -54,6 +54,6 @@ def data(
     train = examples_of(prepared.shares, "train")
     count = min(examples, len(train))
     if shown := [train[index * len(train) // count] for index in range(count)]:
-        for line in show_examples(shown, tokenizer, reward=hp.method == "rm"):
+        for line in show_examples(shown, tokenizer, reward=hp.is_reward_model):
             results.print(line)
     results.print(f"\n{fit.summary()}")

@@ -19,8 +19,9 @@ def run(
     ] = None,
 ) -> None:
     """Run an experiment on this machine, searches included. The same command again resumes it."""
-    from detalign.config.check import check_experiment
-    from detalign.config.experiment import load_experiment
+    from detalign.experiment.check import check_experiment
+    from detalign.experiment.file import load_experiment
+    from detalign.local.paths import check_local_paths
     from detalign.local.runner import Runner
     from detalign.reports.closing import show_results
     from detalign.reports.page import write_page
@@ -31,11 +32,13 @@ def run(
     for warning in check_experiment(experiment, for_cluster=False):
         warn(warning)
     folder = RunFolder(output or Path("runs", re.sub(r"[^\w.-]+|^\.+", "-", experiment.name)[:100]))
+    if not folder.experiment_file.exists():  # a run that has finished no longer needs its inputs
+        check_local_paths(experiment)
     with folder.claim(experiment):
         runner = Runner(experiment, folder)
         runner.run(concurrent)
         if runner.signal:
-            notice(f"Interrupted. The same command goes on from what {folder.path} holds.")
+            notice(f"Interrupted. The same command resumes from what {folder.path} holds.")
             raise typer.Exit(128 + runner.signal)
         runner.raise_if_nothing_trained()
         results = results_of_folder(folder.path)

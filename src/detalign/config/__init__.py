@@ -1,1 +1,1 @@
-"""The experiment file as plain types. Nothing here imports torch or uses the network."""
+"""One trial's settings and the search over them, typed. Imports no torch."""

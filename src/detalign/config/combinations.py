@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from detalign.config.deepspeed import merged_training_args
 from detalign.config.hyperparameters import Hyperparameters
-from detalign.config.parallelism import deepspeed_settings, parallelism
+from detalign.config.libraries import check_libraries
+from detalign.config.settings import Settings
 from detalign.errors import InputError
 
 
@@ -16,11 +16,9 @@ def _names_two_optimizers(args: dict[str, Any], deepspeed: dict[str, Any]) -> bo
     )
 
 
-def check_trial(hp: Hyperparameters, slots: int) -> None:
-    split = parallelism(hp)
-    deepspeed = deepspeed_settings(hp) or {}
-    args = hp.training_args
-    dtensors = split.uses_dtensors
+def check_trial(hp: Hyperparameters, settings: Settings) -> None:
+    split, slots, deepspeed, args = settings.parallelism, settings.slots, settings.deepspeed or {}, hp.training_args
+    dtensors, fp16 = split.uses_dtensors, settings.dtype == "float16"
     refusals = [
         (
             slots % split.ranks_per_row,
@@ -71,7 +69,7 @@ def check_trial(hp: Hyperparameters, slots: int) -> None:
             "`badam` runs on one rank, without DeepSpeed. On several, use deepspeed_configs/zero3_offload.json.",
         ),
         (
-            hp.badam and args.get("fp16"),
+            hp.badam and fp16,
             "`badam` cannot unscale fp16 gradients. Use `bf16`.",
         ),
         (
@@ -88,19 +86,28 @@ def check_trial(hp: Hyperparameters, slots: int) -> None:
             "8-bit optimizers cannot update the split tensors of FSDP2 or `tp_size`. Use a ZeRO file, or AdamW.",
         ),
         (
-            args.get("fp16") and dtensors,
+            fp16 and dtensors,
             "fp16's loss scaling does not work with FSDP2 or `tp_size`. Use `bf16`, or a ZeRO file.",
         ),
         (
-            hp.streaming and args.get("max_steps", -1) < 1,
+            settings.scheduler_follows_metric and not (hp.eval_fraction or hp.eval_datasets),
+            f"`lr_scheduler_type: {settings.lr_scheduler_type}` follows a validation metric. Raise `eval_fraction`.",
+        ),
+        (
+            settings.scheduler_follows_metric and (hp.badam or deepspeed.keys() & {"optimizer", "scheduler"}),
+            f"`lr_scheduler_type: {settings.lr_scheduler_type}` does not work with `badam`, or with `optimizer` and "
+            "`scheduler` blocks in the DeepSpeed file. Remove those, or use `cosine`.",
+        ),
+        (
+            hp.streaming and settings.max_steps < 1,
             "A streamed dataset has no known length. Set `training_args.max_steps`.",
         ),
         (
-            hp.streaming and "epoch" in [args.get(f"{what}_strategy") for what in ("eval", "save", "logging")],
+            hp.streaming and "epoch" in (settings.eval_strategy, settings.save_strategy, settings.logging_strategy),
             "A streamed dataset has no epochs. Use the strategy `steps`.",
         ),
     ]
     for refused, message in refusals:
         if refused:
             raise InputError(message)
-    merged_training_args(hp, slots // split.ranks_per_row)
+    check_libraries(settings)

@@ -1,4 +1,4 @@
-"""Squares a DeepSpeed file with `training_args`, where both can state the same thing."""
+"""Reconciles a DeepSpeed file with `training_args`, where both can state the same thing."""
 
 from typing import Any
 
@@ -62,7 +62,7 @@ def merged_training_args(hp: Hyperparameters, data_ranks: int) -> dict[str, Any]
 
 
 def engine_settings(hp: Hyperparameters, on_cpu: bool) -> dict[str, Any] | None:
-    """The file as the engine gets it. The trainer marks the end of each step itself, so it sees no batch sizes."""
+    """The file as the engine gets it. The loop marks the end of each step itself, so the batch sizes are left out."""
     settings = deepspeed_settings(hp)
     if settings is None:
         return None

@@ -72,12 +72,3 @@ def advice(key: str) -> str | None:
     if key in RENAMED:
         return f"Here it is `hyperparameters.{RENAMED[key]}`."
     return _REPLACED.get(key)
-
-
-def advice_for_file(key: str) -> str | None:
-    """For an unknown key at the top of an experiment file, where the flat files of other trainers have theirs."""
-    from detalign.config.hyperparameters import METHODS
-
-    if any(key in (*method.model_fields, *method.aliases) for method in METHODS.values()):
-        return "Move it under `hyperparameters`."
-    return advice(key)

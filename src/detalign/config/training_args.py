@@ -6,13 +6,24 @@ import importlib.util
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
+from pydantic import (
+    Field,
+    Json,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+)
 
 from detalign.config.migration import advice
 from detalign.errors import suggest
 
 _Fraction = Annotated[float, Field(ge=0, lt=1)]
 _Strategy = Literal["no", "steps", "epoch"]
+_LogLevel = Literal["detail", "debug", "info", "warning", "error", "critical", "passive"]
+_Map = dict[str, Any] | Json[dict[str, Any]]
 
 _PLAIN_TYPES: dict[str, Any] = {"int": int, "float": float, "bool": bool, "str": str}
 _NARROWER_TYPES: dict[str, Any] = {
@@ -36,13 +47,23 @@ _NARROWER_TYPES: dict[str, Any] = {
     "deepspeed": Any,
     "seed": NonNegativeInt,
     "data_seed": NonNegativeInt,
+    "eval_delay": NonNegativeFloat,
+    "torch_empty_cache_steps": PositiveInt,
+    "report_to": str | list[str],
+    "log_level": _LogLevel,
+    "log_level_replica": _LogLevel,
+    "debug": Literal["", "underflow_overflow"] | list[Literal["underflow_overflow"]],
+    "lr_scheduler_kwargs": _Map,
+    "gradient_checkpointing_kwargs": _Map,
+    "activation_checkpointing_kwargs": _Map,
 }
 
-# Settings that the Trainer would accept and that could have no effect here, each with its harmless value.
-_UNSUPPORTED: dict[str, tuple[Any, str]] = {
+# Refused, since ignoring them would mislead. Each has the one value that is accepted.
+REFUSED: dict[str, tuple[Any, str]] = {
     "auto_find_batch_size": (False, "Set the hyperparameter `max_tokens_per_batch` to bound memory."),
+    "do_train": (True, "A trial always trains. `detalign score` and `detalign generate` run a model as it is."),
     "enable_jit_checkpoint": (False, "A trial always saves when it is preempted."),
-    "ignore_data_skip": (False, "A resumed trial always goes on with the next examples."),
+    "ignore_data_skip": (False, "A resumed trial always continues with the next examples."),
     "label_smoothing_factor": (0, "For preference labels use the hyperparameter `label_smoothing`."),
     "neftune_noise_alpha": (None, "Its noise scales with the row's length, which packing changes."),
     "push_to_hub": (False, "Upload the folder that `detalign-ckpt export` writes."),
@@ -53,26 +74,73 @@ _UNSUPPORTED: dict[str, tuple[Any, str]] = {
 }
 
 
+_NO_HUB = "A trial uploads nothing to the Hub."
+_NO_LOADER = "Examples are tokenized in advance and read without a DataLoader."
+_ONE_VALIDATION = "Validation always computes the same metrics, in the precision of training."
+
+# Accepted with a warning. Each has the explanation that the warning gives.
+NO_EFFECT: dict[str, str] = {
+    "hub_token": "For a private or gated model, put `HF_TOKEN` under `data.secrets`.",
+    **dict.fromkeys(("hub_private_repo", "hub_model_id", "hub_strategy", "hub_always_push", "hub_revision"), _NO_HUB),
+    **dict.fromkeys((
+        "dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent_workers", "dataloader_in_order",
+        "dataloader_prefetch_factor", "dataloader_multiprocessing_context", "accelerator_config",
+        "remove_unused_columns", "label_names", "length_column_name",
+    ), _NO_LOADER),
+    **dict.fromkeys((
+        "bf16_full_eval", "fp16_full_eval", "prediction_loss_only", "eval_do_concat_batches", "eval_use_gather_object",
+        "eval_accumulation_steps", "include_for_metrics", "batch_eval_metrics", "do_predict",
+    ), _ONE_VALIDATION),
+    **dict.fromkeys((
+        "disable_tqdm", "liger_kernel_config", "local_rank", "restore_callback_states_from_checkpoint", "use_cache",
+    ), ""),
+    "average_tokens_across_devices": "A step's loss is always a mean over all ranks.",
+    "ddp_backend": "GPUs use NCCL, and CPUs gloo.",
+    "do_eval": "A trial validates whenever data is held out, which `eval_fraction: 0` turns off.",
+    "include_num_input_tokens_seen": "`tokens_per_second` is always reported.",
+    "logging_nan_inf_filter": "A loss that is not finite stops the trial.",
+    "save_on_each_node": "The files of all nodes are always stored.",
+    "skip_memory_metrics": "Peak memory is always reported.",
+}  # fmt: skip
+
+# The values that say what happens anyway, and so need no warning.
+_ALWAYS_SO: dict[str, Any] = {
+    "average_tokens_across_devices": True, "do_eval": True, "do_predict": False, "bf16_full_eval": False,
+    "fp16_full_eval": False, "prediction_loss_only": False, "logging_nan_inf_filter": False, "use_cache": False,
+    "disable_tqdm": False, "dataloader_num_workers": 0, "local_rank": -1,
+}  # fmt: skip
+
+# Each key has an effect only together with the other.
+_NEEDS = {"fsdp_config": "fsdp", "greater_is_better": "metric_for_best_model"}
+
+
 @functools.cache
-def _transformers_source() -> dict[str, ast.ClassDef]:
+def transformers_source(module: str) -> dict[str, Any]:
+    """The syntax tree of each class, function and constant in a module, by name. Importing it would import torch."""
     spec = importlib.util.find_spec("transformers")
     assert spec and spec.origin
-    files = [Path(spec.origin).with_name(name) for name in ("training_args.py", "trainer_utils.py")]
-    nodes = [node for file in files for node in ast.parse(file.read_bytes()).body]
-    return {node.name: node for node in nodes if isinstance(node, ast.ClassDef)}
+    nodes: dict[str, Any] = {}
+    for node in ast.parse(Path(spec.origin).with_name(f"{module}.py").read_bytes()).body:
+        if isinstance(node, ast.ClassDef | ast.FunctionDef):
+            nodes[node.name] = node
+        elif isinstance(node, ast.Assign):
+            nodes[ast.unparse(node.targets[0])] = node.value
+    return nodes
 
 
 @functools.cache
-def _known_types() -> dict[str, Any]:
+def known_types() -> dict[str, Any]:
     types = {}
-    for node in _transformers_source()["TrainingArguments"].body:
+    for node in transformers_source("training_args")["TrainingArguments"].body:
         if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
             types[node.target.id] = _PLAIN_TYPES.get(ast.unparse(node.annotation).removesuffix(" | None"), Any)
     return types | _NARROWER_TYPES
 
 
-def _enum_values(name: str) -> list[str]:
-    return [ast.literal_eval(node.value) for node in _transformers_source()[name].body if isinstance(node, ast.Assign)]
+def enum_values(module: str, name: str) -> dict[str, str]:
+    """Each value, with the name of its member."""
+    members = (node for node in transformers_source(module)[name].body if isinstance(node, ast.Assign))
+    return {ast.literal_eval(node.value): ast.unparse(node.targets[0]) for node in members}
 
 
 def _translate_retired(given: dict[str, Any]) -> dict[str, Any]:
@@ -103,18 +171,27 @@ def _typed(key: str, value: Any, kind: Any) -> Any:
 def check_training_args(given: dict[str, Any]) -> dict[str, Any]:
     """The arguments under today's names and with their proper types: YAML reads `1e-7` as a string."""
     args = _translate_retired(given)
-    types = _known_types()
+    types = known_types()
     for key, value in args.items():
         if key not in types:
             raise ValueError(f"unknown key `{key}`. {advice(key) or suggest(key, types)}")
         args[key] = _typed(key, value, types[key])
-        if key in _UNSUPPORTED and args[key] != _UNSUPPORTED[key][0]:
-            raise ValueError(f"`{key}` is not supported. {_UNSUPPORTED[key][1]}")
-    for key, enum in (("optim", "OptimizerNames"), ("lr_scheduler_type", "SchedulerType")):
-        if key in args and args[key] not in _enum_values(enum):
-            raise ValueError(f"unknown `{key}` {args[key]!r}. {suggest(str(args[key]), _enum_values(enum))}")
+        if key in REFUSED and args[key] != REFUSED[key][0]:
+            raise ValueError(f"`{key}` is not supported. {REFUSED[key][1]}")
+    for key, enum in (
+        ("optim", ("training_args", "OptimizerNames")),
+        ("lr_scheduler_type", ("trainer_utils", "SchedulerType")),
+    ):
+        if key in args and args[key] not in list(enum_values(*enum)):
+            raise ValueError(f"unknown `{key}` {args[key]!r}. {suggest(str(args[key]), enum_values(*enum))}")
     if args.get("bf16") and args.get("fp16"):
         raise ValueError("`bf16` and `fp16` are both true. Keep one of them.")
     if args.get("max_steps") == 0:
         raise ValueError("`max_steps` is 0. Give a number of steps, or leave it out to train by epochs.")
     return args
+
+
+def no_effect_warnings(args: dict[str, Any]) -> list[str]:
+    reasons = {key: NO_EFFECT[key] for key in args if key in NO_EFFECT and args[key] != _ALWAYS_SO.get(key)}
+    reasons |= {key: f"It needs `{other}`." for key, other in _NEEDS.items() if key in args and not args.get(other)}
+    return [f"`training_args.{key}` has no effect. {reason}".rstrip() for key, reason in reasons.items()]

@@ -57,7 +57,7 @@ def _load(text: str | bytes) -> Any:
 
 
 def _check_size(value: Any) -> None:
-    """Anchors let a short file stand for a huge or endless tree."""
+    """Anchors let a short file expand to a huge or endless tree."""
     pending = [value]
     for item in pending:
         pending += item.values() if isinstance(item, dict) else item if isinstance(item, list) else []

@@ -99,7 +99,7 @@ def _warnings(shares: list[Share], hp: Hyperparameters, tokenizer: Any) -> list[
     if hp.eval_fraction and not any(len(share.eval) for share in shares):
         warnings.append("Nothing is held out. Add more prompts, or name `eval_datasets`.")
     end = ChatTemplate(tokenizer).end_of_turn
-    if end and end not in tokenizer.get_added_vocab() and hp.method != "rm":
+    if end and end not in tokenizer.get_added_vocab() and not hp.is_reward_model:
         warnings.append(
             f"The template ends a turn with {end}, which is not one token here, so generation cannot stop at it. "
             "Add `chat_tokens: {}`."

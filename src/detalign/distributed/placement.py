@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from detalign import private_api
 from detalign.config.split import Parallelism
 from detalign.distributed import ranks
 from detalign.distributed.machine import usable_gpus
@@ -56,7 +57,7 @@ def _start_deepspeed(backend: str) -> None:
 
     for handler in deepspeed.utils.logger.handlers:
         handler.setStream(sys.stderr)  # standard output is for results
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a two-minute compile, for CPU ranks only
+    private_api.skip_deepspeed_op_probe()
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
 
 

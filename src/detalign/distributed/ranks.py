@@ -1,4 +1,4 @@
-"""Talking between the ranks of one trial. With one rank each call is a plain function."""
+"""Communication between the ranks of one trial. With one rank each call is a plain function."""
 
 import datetime
 import functools
@@ -15,7 +15,7 @@ from detalign.errors import DetalignError
 T = TypeVar("T")
 
 # One rank may tokenize, download or wait for a cache entry for hours. A dead rank still ends the wait at once.
-_PATIENCE = datetime.timedelta(days=7)
+_TIMEOUT = datetime.timedelta(days=7)
 
 
 def rank() -> int:
@@ -35,9 +35,9 @@ def is_local_rank_zero() -> bool:
 
 
 @functools.cache
-def _patient_group(background: bool) -> Any:
+def _control_group(background: bool) -> Any:
     """One for each thread, since the order of their calls differs from rank to rank."""
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+    return dist.new_group(backend="gloo", timeout=_TIMEOUT)
 
 
 class _Background(threading.Thread):
@@ -49,7 +49,7 @@ def gather(value: T) -> list[T]:
     if count() == 1:
         return [value]
     values: list[Any] = [None] * count()
-    dist.all_gather_object(values, value, group=_patient_group(isinstance(threading.current_thread(), _Background)))
+    dist.all_gather_object(values, value, group=_control_group(isinstance(threading.current_thread(), _Background)))
     return values
 
 
@@ -88,7 +88,7 @@ def local_rank_zero_first(work: Callable[[], T]) -> T:
 def in_background(work: Callable[[], T]) -> Future[T]:
     """Starts `work`, which may use this module too, on every rank. The work before it must have ended."""
     if count() > 1:
-        _patient_group(True)  # all ranks have to make their groups in the same order
+        _control_group(True)  # all ranks have to make their groups in the same order
     future: Future[T] = Future()
 
     def run() -> None:

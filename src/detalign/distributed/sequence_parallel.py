@@ -7,11 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from detalign import private_api
 from detalign.errors import InputError
 
 
 class _Sum(torch.autograd.Function):
-    """Every rank goes on to the same loss, and gradients are later averaged over ranks: hence the factor."""
+    """Every rank computes the same loss, and gradients are later averaged over ranks: hence the factor."""
 
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: Any) -> Tensor:
@@ -29,9 +30,7 @@ class SequenceGroup:
     """Neighbouring ranks that work on the same micro-batch."""
 
     def __init__(self, size: int) -> None:
-        from deepspeed.sequence.layer import _SeqAllToAll
-
-        self._exchange = _SeqAllToAll.apply
+        self._exchange = private_api.sequence_all_to_all()
         self._group, _ = dist.new_subgroups(size)
         self.size, self.rank = size, dist.get_rank() % size
 

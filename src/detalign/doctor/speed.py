@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model
 from torch.nn.functional import logsigmoid
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from detalign.distributed.placement import Placement
+from detalign.distributed.placement import Placement, local_device
 from detalign.doctor.section import Row
 from detalign.errors import DetalignError, InputError
 from detalign.models.attention.choice import kernels_for
@@ -107,15 +107,18 @@ def _time(scorer: Scorer, steps: list[list[Example]], side: _Side, seconds: floa
 def _estimate(config: Any, lora: bool, side: _Side, steps: list[list[Example]]) -> str:
     if not importlib.util.find_spec("pydantic"):
         return "needs pydantic"
-    from detalign.config.hyperparameters import parse_hyperparameters
+    from detalign.config.settings import resolve_settings
     from detalign.data.examples import in_memory
+    from detalign.distributed.hardware import hardware_of
     from detalign.fit.report import estimate_fit
+    from detalign.methods import parse_hyperparameters
 
     sizes = {"per_device_train_batch_size": _BATCH, "gradient_accumulation_steps": _STEP // _BATCH}
     given = {"model_name": "random", "datasets": ["random"], "lora": lora, "training_args": sizes}
     hp = parse_hyperparameters("dpo", given | {"packing": side.kernel is not None, "max_tokens_per_batch": side.budget})
     pairs = in_memory([pair for step in steps for pair in step])
-    return f"{estimate_fit(hp, config, 1, pairs, _MAX_LENGTH).memory.peak / _GIB:.1f}"
+    settings = resolve_settings(hp, 1, hardware_of(local_device()))
+    return f"{estimate_fit(hp, settings, config, pairs, _MAX_LENGTH).memory.peak / _GIB:.1f}"
 
 
 def _model_rows(name: str, config: Any, lora: bool, device: torch.device) -> Iterator[Row]:

@@ -2,11 +2,10 @@
 
 import os
 
-from detalign.config.hyperparameters import Method
 from detalign.terminal import exit_on_error
 
 
-def main(method: Method) -> None:
+def main(method: str) -> None:
     with exit_on_error():
         from detalign.runtime import local
 

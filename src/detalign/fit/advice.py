@@ -7,7 +7,7 @@ from typing import Any
 
 from detalign.config.sections import BAdam, Lora
 from detalign.fit.memory import Memory, estimate
-from detalign.fit.setting import Setting
+from detalign.fit.setting import MemorySettings
 from detalign.fit.shape import Shape
 
 USABLE = 0.9
@@ -18,31 +18,33 @@ _SMALLEST_BUDGET = 512
 
 
 @dataclass(frozen=True)
-class Way:
+class Alternative:
     name: str
     changes: dict[str, Any]
     """Dotted keys of the experiment file, as `--config` takes them."""
-    setting: Setting
+    setting: MemorySettings
 
-    def also(self, name: str, changes: dict[str, Any], **fields: Any) -> "Way":
+    def also(self, name: str, changes: dict[str, Any], **fields: Any) -> "Alternative":
         keys = {key if key.startswith("resources") else f"hyperparameters.{key}": x for key, x in changes.items()}
-        return Way(" + ".join(filter(None, (self.name, name))), self.changes | keys, replace(self.setting, **fields))
+        return Alternative(
+            " + ".join(filter(None, (self.name, name))), self.changes | keys, replace(self.setting, **fields)
+        )
 
 
 def fits(memory: Memory, device_bytes: float) -> bool:
     return memory.peak <= USABLE * device_bytes
 
 
-def ways_that_fit(shape: Shape, setting: Setting, device_bytes: float) -> list[tuple[Way, Memory]]:
+def ways_that_fit(shape: Shape, setting: MemorySettings, device_bytes: float) -> list[tuple[Alternative, Memory]]:
     """For each kind of change, its mildest form that fits. The first is the cheapest."""
-    found: list[tuple[Way, Memory]] = []
-    for kind in _kinds(Way("", {}, setting)):
+    found: list[tuple[Alternative, Memory]] = []
+    for kind in _kinds(Alternative("", {}, setting)):
         tried = ((way, estimate(shape, way.setting)) for base in kind for way in _with_smaller_batches(base))
         found += itertools.islice(((way, memory) for way, memory in tried if fits(memory, device_bytes)), 1)
     return found
 
 
-def _kinds(start: Way) -> Iterator[list[Way]]:
+def _kinds(start: Alternative) -> Iterator[list[Alternative]]:
     """In the order of what is lost: nothing, the optimizer's precision, full training, speed, and more devices."""
     setting = start.setting
     yield _sharded(start)
@@ -70,7 +72,7 @@ def _kinds(start: Way) -> Iterator[list[Way]]:
     ]
 
 
-def _sharded(way: Way) -> list[Way]:
+def _sharded(way: Alternative) -> list[Alternative]:
     """As it is, and then under each higher ZeRO stage that it can have."""
     setting = way.setting
     if setting.slots == 1 or setting.tp > 1 or setting.sharding in ("zero3", "fsdp2") or setting.offload_optimizer:
@@ -79,7 +81,7 @@ def _sharded(way: Way) -> list[Way]:
     return [way, *(_zero(way, stage) for stage in stages)]
 
 
-def _zero(way: Way, stage: int, offload: bool = False) -> Way:
+def _zero(way: Alternative, stage: int, offload: bool = False) -> Alternative:
     changes: dict[str, Any] = {"training_args.deepspeed": f"deepspeed_configs/zero{stage}{'_offload' * offload}.json"}
     if way.setting.sharding == "fsdp2":
         changes["training_args.fsdp"] = False
@@ -89,7 +91,7 @@ def _zero(way: Way, stage: int, offload: bool = False) -> Way:
     )
 
 
-def _with_smaller_batches(way: Way) -> Iterator[Way]:
+def _with_smaller_batches(way: Alternative) -> Iterator[Alternative]:
     """None of these changes the update. A budget costs next to nothing, and checkpointing a second forward pass."""
     setting = way.setting
     forms = [way]

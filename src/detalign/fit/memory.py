@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from detalign.fit.setting import Setting
+from detalign.fit.setting import MemorySettings
 from detalign.fit.shape import Linear, Shape
 from detalign.models.head import KEPT_CHUNKS, LOGITS_PER_CHUNK
 
@@ -27,7 +27,7 @@ class Memory:
     """What a rank offloads to the machine's own memory."""
 
 
-def estimate(shape: Shape, setting: Setting) -> Memory:
+def estimate(shape: Shape, setting: MemorySettings) -> Memory:
     step = _Step(shape, setting)
     offloaded = setting.gpu and setting.offload_optimizer
     weights_away = setting.gpu and setting.offload_weights
@@ -63,7 +63,7 @@ def _state_bytes(optimizer: str) -> float:
 
 
 class _Step:
-    def __init__(self, shape: Shape, setting: Setting) -> None:
+    def __init__(self, shape: Shape, setting: MemorySettings) -> None:
         self.shape, self.setting = shape, setting
         self.compute = 2 if setting.half else FP32
         # Where nothing else holds a master copy in fp32, the trained weights are that copy.
@@ -136,7 +136,9 @@ class _Step:
         )
         split = self.ranks if setting.sharding not in ("none", "zero0") else 1
         total = self.trained * (_state_bytes(setting.optimizer) + FP32 * bool(master)) / split
-        if "8bit" in setting.optimizer and self.full and not setting.deepspeed:  # the Trainer keeps these in 32 bits
+        if (
+            "8bit" in setting.optimizer and self.full and not setting.deepspeed
+        ):  # embeddings keep their state in 32 bits
             total += self.shape.vocabulary * self.shape.hidden * _state_bytes(setting.optimizer) * (FP32 - 1)
         return total
 

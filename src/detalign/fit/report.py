@@ -6,13 +6,15 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 
-from detalign.config.hyperparameters import Hyperparameters
-from detalign.fit.advice import USABLE, Way, fits, ways_that_fit
+from detalign.config.settings import Settings
+from detalign.fit.advice import USABLE, Alternative, fits, ways_that_fit
 from detalign.fit.memory import Memory, estimate
-from detalign.fit.setting import Setting, setting_of
+from detalign.fit.setting import MemorySettings, setting_of
 from detalign.fit.shape import shape_of
+from detalign.methods import Method
 from detalign.records import Examples, ExampleStream
 
 GIB = 2**30
@@ -21,11 +23,13 @@ GIB = 2**30
 @dataclass(frozen=True)
 class Fit:
     parameters: int
-    setting: Setting
+    setting: MemorySettings
     memory: Memory
     device_bytes: int | None
-    ways: list[tuple[Way, Memory]]
+    ways: list[tuple[Alternative, Memory]]
     """The cheapest first. Empty unless a device size is known and too small."""
+    process_bytes: int = 0
+    """On the CPU, what Python and the libraries take before a model is loaded. It is part of a rank's peak there."""
 
     @property
     def fits(self) -> bool | None:
@@ -40,21 +44,27 @@ class Fit:
             "device": "cuda" if self.setting.gpu else "cpu",
             "tokens": self.setting.tokens,
             "bytes": dataclasses.asdict(self.memory),
+            "process_bytes": self.process_bytes,
             "device_bytes": self.device_bytes,
             "fits": self.fits,
             "ways": ways,
         }
 
-    def summary(self) -> str:
+    def summary(self, details: bool = True) -> str:
         memory, setting = self.memory, self.setting
         where = f"{'GPU' if setting.gpu else 'CPU rank'} ({16 if setting.half else 32}-bit compute)"
-        parts = ("weights", "gradients", "optimizer", "activations")
+        libraries = f", of which Python and its libraries take {_gib(self.process_bytes)}" * bool(self.process_bytes)
         lines = [
-            f"Estimated peak memory: {_gib(memory.peak)} GiB a {where}{_host(memory)}.",
-            f"  At most: {', '.join(f'{part} {_gib(getattr(memory, part))}' for part in parts)}, "
-            f"for {self.parameters:,} parameters and micro-batches of up to {setting.tokens:,} tokens.",
+            f"Estimated peak memory: {_gib(memory.peak + self.process_bytes)} GiB a {where}{libraries}{_host(memory)}."
         ]
-        return "\n".join(lines + (self._verdict(self.device_bytes) if self.device_bytes else []))
+        if details or self.fits is False:
+            parts = ("weights", "gradients", "optimizer", "activations")
+            lines.append(
+                f"  At most: {', '.join(f'{part} {_gib(getattr(memory, part))}' for part in parts)}, "
+                f"for {self.parameters:,} parameters and micro-batches of up to {setting.tokens:,} tokens."
+            )
+            lines += self._verdict(self.device_bytes) if self.device_bytes else []
+        return "\n".join(lines)
 
     def _verdict(self, device_bytes: int) -> list[str]:
         device = f"a device of {device_bytes / GIB:.3g} GiB, with {1 - USABLE:.0%} to spare"
@@ -80,9 +90,9 @@ def _host(memory: Memory) -> str:
 
 
 def estimate_fit(
-    hp: Hyperparameters,
+    hp: Method,
+    settings: Settings,
     config: Any,
-    slots: int,
     train: Examples | ExampleStream,
     max_length: int,
     device_memory: float | None = None,
@@ -90,14 +100,14 @@ def estimate_fit(
     trains_embeddings: bool = False,
 ) -> Fit:
     """For GPUs of `device_memory` GiB, or else for this machine's device. `config` is the model's."""
-    gpu_here = torch.cuda.is_available() and not hp.training_args.get("use_cpu")
     device_bytes = round(device_memory * GIB) if device_memory else None
-    if gpu_here and not device_bytes:
+    if settings.gpu and not device_bytes:
         device_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-    gpu = device_bytes is not None and not hp.training_args.get("use_cpu")
     lengths = None if isinstance(train, ExampleStream) else train.lengths
-    setting = setting_of(hp, slots, gpu, max_length, lengths, from_adapter, trains_embeddings)
-    shape = shape_of(config, hp.method == "rm", hp.model_kwargs.trust_remote_code)
+    setting = setting_of(hp, settings, max_length, lengths, from_adapter, trains_embeddings)
+    shape = shape_of(config, hp.is_reward_model, hp.model_kwargs.trust_remote_code)
     memory = estimate(shape, setting)
     ways = ways_that_fit(shape, setting, device_bytes) if device_bytes and not fits(memory, device_bytes) else []
-    return Fit(shape.parameters, setting, memory, device_bytes, ways)
+    return Fit(
+        shape.parameters, setting, memory, device_bytes, ways, 0 if settings.gpu else psutil.Process().memory_info().rss
+    )

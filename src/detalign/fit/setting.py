@@ -1,21 +1,21 @@
-"""All in an experiment that bears on memory, with the defaults that a trial would fill in."""
+"""The part of a trial's settings that memory depends on."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from detalign.config.deepspeed import merged_training_args
-from detalign.config.hyperparameters import DpoHyperparameters, Hyperparameters
-from detalign.config.parallelism import Sharding, deepspeed_settings, fsdp_settings, parallelism
+from detalign.config.parallelism import Sharding
 from detalign.config.sections import BAdam, Lora
+from detalign.config.settings import Settings
+from detalign.methods import Method
 from detalign.models.scoring import CHUNK
 
 _BATCHES_DRAWN = 2000
 
 
 @dataclass(frozen=True)
-class Load:
+class TokenCounts:
     """Token counts, before any `max_tokens_per_batch`."""
 
     batch: int
@@ -28,12 +28,12 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Setting:
+class MemorySettings:
     gpu: bool
     half: bool
     """Whether it computes in 16 bits."""
     slots: int
-    load: Load
+    load: TokenCounts
     accumulation: int = 1
     max_tokens: int | None = None
     regroups: bool = True
@@ -71,58 +71,40 @@ class Setting:
 
 
 def setting_of(
-    hp: Hyperparameters,
-    slots: int,
-    gpu: bool,
+    hp: Method,
+    settings: Settings,
     max_length: int,
     lengths: NDArray[np.int64] | None,
     from_adapter: bool = False,
     trains_embeddings: bool = False,
-) -> Setting:
+) -> MemorySettings:
     """`lengths` are `Examples.lengths`. Without them every example counts as long as it can be."""
-    split = parallelism(hp)
-    args = merged_training_args(hp, max(1, slots // split.ranks_per_row))
-    deepspeed, fsdp = deepspeed_settings(hp) or {}, fsdp_settings(hp) or {}
-    zero = deepspeed.get("zero_optimization", {})
-    checkpointing = args.get("gradient_checkpointing", fsdp.get("activation_checkpointing"))
-    dpo = hp if isinstance(hp, DpoHyperparameters) else None
-    if args.get("bf16") or args.get("fp16"):
-        half = True
-    elif hp.model_kwargs.dtype not in (None, "auto"):
-        half = hp.model_kwargs.dtype != "float32"
-    else:
-        half = gpu and args.get("bf16") is not False
-
-    def offloads(key: str) -> bool:
-        return fsdp.get("cpu_offload") or (zero.get(key) or {}).get("device", "none") != "none"
-
-    size = args["per_device_train_batch_size"]
-    scoring_budget = args.get("per_device_eval_batch_size", size) * max_length
-    return Setting(
-        gpu=gpu,
-        half=half,
-        slots=slots,
-        load=_load(hp, max_length, lengths, size, scoring_budget),
-        accumulation=args["gradient_accumulation_steps"],
+    split, size = settings.parallelism, settings.per_device_train_batch_size
+    return MemorySettings(
+        gpu=settings.gpu,
+        half=settings.dtype != "float32",
+        slots=settings.slots,
+        load=_load(hp, max_length, lengths, size, settings.per_device_eval_batch_size * max_length),
+        accumulation=settings.gradient_accumulation_steps,
         max_tokens=hp.max_tokens_per_batch,
-        regroups=not (dpo and any(loss.mixes_examples for loss, _ in dpo.losses)),
-        checkpointing=gpu if checkpointing is None else checkpointing,
+        regroups=not hp.objective.mixes_examples,
+        checkpointing=settings.activation_checkpointing,
         sharding=split.sharding,
-        offload_optimizer=offloads("offload_optimizer"),
-        offload_weights=offloads("offload_param"),
+        offload_optimizer=settings.offload_optimizer,
+        offload_weights=settings.offload_weights,
         tp=split.tp,
         sp=split.sp,
         lora=hp.lora,
         trains_embeddings=trains_embeddings,
         quantization=hp.quantization,
         badam=hp.badam,
-        optimizer=args.get("optim", Setting.optimizer),
-        live_reference=bool(dpo and dpo.reference == "live"),
-        own_reference=bool(dpo and (from_adapter or dpo.ref_model_name or dpo.sync_ref_model)),
+        optimizer=settings.optim,
+        live_reference=hp.reference == "live",
+        own_reference=bool(from_adapter or hp.reference_model or hp.reference_sync),
     )
 
 
-def _load(hp: Hyperparameters, max_length: int, lengths: NDArray[np.int64] | None, size: int, budget: int) -> Load:
+def _load(hp: Method, max_length: int, lengths: NDArray[np.int64] | None, size: int, budget: int) -> TokenCounts:
     answers = 1 if hp.row_kind == "supervised" else 2  # an unpaired row gets a second answer for KTO's KL term
     if lengths is None:
         lengths = np.tile([1, max_length - 1, (max_length - 1) * (answers - 1)], (size, 1))
@@ -138,4 +120,4 @@ def _load(hp: Hyperparameters, max_length: int, lengths: NDArray[np.int64] | Non
         in_order = np.add.reduceat(costs, np.arange(0, len(costs), size))
         batch = min(longest.sum(), max(drawn.max(), in_order.max()))
     scoring = max(longest[-1], min(budget, costs.mean() * min(CHUNK, len(costs))))
-    return Load(int(batch), int(longest[-1]), int(scoring), float(lengths[:, 1:].sum() / lengths.sum()))
+    return TokenCounts(int(batch), int(longest[-1]), int(scoring), float(lengths[:, 1:].sum() / lengths.sum()))

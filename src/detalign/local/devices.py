@@ -2,8 +2,8 @@
 
 import os
 
-from detalign.config.experiment import Experiment
 from detalign.errors import InputError
+from detalign.experiment.file import Experiment
 from detalign.local.launch import Ask, Job, Place
 
 

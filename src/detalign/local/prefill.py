@@ -4,12 +4,14 @@ import functools
 import os
 import signal
 
-from detalign.config.experiment import Experiment
-from detalign.config.hyperparameters import DpoHyperparameters, Hyperparameters
+from detalign.config.hyperparameters import Hyperparameters
 from detalign.config.search_space import Point, show_point
+from detalign.experiment.file import Experiment
 from detalign.files import hash_value
 from detalign.local.devices import find_gpus, places_for
 from detalign.local.launch import Job
+from detalign.methods import Method
+from detalign.methods.dpo import Dpo
 from detalign.secrets import redact
 from detalign.terminal import notice
 
@@ -18,12 +20,12 @@ _TRAINING_ONLY = {"badam", "center_rewards_coefficient", "samples", "sample_max_
 _PRECISION = ("bf16", "fp16", "tf32", "use_cpu", "deepspeed", "fsdp")
 
 
-def _what_is_cached(hp: Hyperparameters) -> str:
+def _what_is_cached(hp: Method) -> str:
     settings = hp.model_dump(exclude=_TRAINING_ONLY)
     settings["lora"] = hp.lora and {"adapter": hp.lora.adapter}
-    if isinstance(hp, DpoHyperparameters):
+    if isinstance(hp, Dpo):
         settings = {key: value for key, value in settings.items() if key in Hyperparameters.model_fields}
-        settings |= {"reference": hp.reference, "rows": hp.row_kind, "ref_model_name": hp.ref_model_name}
+        settings |= {"reference": hp.reference, "rows": hp.row_kind, "reference_model": hp.reference_model}
     return hash_value([settings, [hp.training_args.get(key) for key in _PRECISION]])
 
 
@@ -36,7 +38,7 @@ def distinct_points(experiment: Experiment) -> list[Point]:
     return list(firsts.values())
 
 
-def _fill(hp: Hyperparameters, *_: object) -> None:
+def _fill(hp: Method, *_: object) -> None:
     from detalign.trial import prefill
 
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])

@@ -12,10 +12,9 @@ from contextlib import contextmanager
 from multiprocessing.connection import wait
 from typing import TYPE_CHECKING, Any
 
-from detalign.config.experiment import Experiment
-from detalign.config.hyperparameters import Method
 from detalign.config.search_space import show_point, show_value
 from detalign.errors import DetalignError, InputError
+from detalign.experiment.file import Experiment
 from detalign.local.devices import find_gpus, places_for
 from detalign.local.launch import Ask, Job, Place
 from detalign.runtime.protocol import Goal, Runtime, TrialInfo
@@ -26,16 +25,16 @@ from detalign.terminal import notice
 if TYPE_CHECKING:
     from detalign.local.study import Study
 
-Trial = Callable[[Method, Runtime], None]
+Trial = Callable[[str, Runtime], None]
 
 
-def _run_trial(method: Method, runtime: Runtime) -> None:
+def _run_trial(method: str, runtime: Runtime) -> None:
     from detalign.trial import run_trial
 
     run_trial(method, runtime)
 
 
-def _on_each_rank(trial: Trial, method: Method, described: str, judge: Ask) -> None:
+def _on_each_rank(trial: Trial, method: str, described: str, judge: Ask) -> None:
     from detalign.runtime.local import TRIAL_ENV, open_runtime
 
     os.environ[TRIAL_ENV] = described

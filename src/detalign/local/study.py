@@ -10,8 +10,8 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from detalign.config.experiment import Experiment
 from detalign.config.search_space import Axis, Categorical, Int, Log
+from detalign.experiment.file import Experiment
 from detalign.secrets import redact
 
 _STATES = {"completed": TrialState.COMPLETE, "stopped": TrialState.PRUNED}

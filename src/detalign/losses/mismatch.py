@@ -1,6 +1,7 @@
-"""Gives each unpaired example a neighbour's answer as its second, for KTO's estimate of the KL."""
+"""Gives each unpaired example another prompt's answer as its second, for KTO's estimate of the KL."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,14 +10,18 @@ from detalign.files import hash_value
 from detalign.records import Answer, Example, Examples
 
 
-def with_answer_of(example: Example, other: Example, max_length: int) -> Example:
-    answer = other.answers[0]
+def with_mismatched_answer(examples: Examples | Sequence[Example], index: int, max_length: int) -> Example:
+    """Takes the answer 1, 3, 7, ... rows earlier: the first whose prompt differs, since a pair gives two rows."""
+    example, count = examples[index], len(examples)
+    earlier = (examples[(index - 2**power + 1) % count] for power in range(1, count.bit_length() + 1))
+    others = (other for other in earlier if not np.array_equal(other.prompt, example.prompt))
+    answer = (next(others, None) or examples[(index - 1) % count]).answers[0]
     ids = answer.ids[np.flatnonzero(answer.weights)][: max_length - len(example.prompt)]
     return dataclasses.replace(example, answers=(example.answers[0], Answer.trained(ids)))
 
 
 class Mismatched:
-    """The neighbour is the one before in the source, so reference scores hold for every seed and batch size."""
+    """The answer is chosen by the order of the source, so reference scores hold for every seed and batch size."""
 
     def __init__(self, examples: Examples, max_length: int) -> None:
         self._examples, self._max_length = examples, max_length
@@ -37,4 +42,4 @@ class Mismatched:
         return len(self._examples)
 
     def __getitem__(self, index: int) -> Example:
-        return with_answer_of(self._examples[index], self._examples[(index - 1) % len(self)], self._max_length)
+        return with_mismatched_answer(self._examples, index, self._max_length)

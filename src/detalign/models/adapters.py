@@ -1,4 +1,4 @@
-"""LoRA adapters: a new one, one that goes on from a saved one, or a saved one folded into full weights."""
+"""LoRA adapters: a new one, one that continues a saved one, or a saved one merged into full weights."""
 
 import math
 from pathlib import Path
@@ -34,11 +34,11 @@ def _continued(lora: Lora, saved: Any, folder: Path) -> dict[str, Any]:
     stated = lora.model_fields_set
     if "use_dora" in stated and lora.use_dora != saved.use_dora:
         raise InputError(
-            f"`lora.use_dora` differs from the adapter in {folder}, which training would go on with. Remove the key, "
+            f"`lora.use_dora` differs from the adapter in {folder}, which training would continue. Remove the key, "
             "or start from the result of `detalign-ckpt merge`."
         )
     if "r" in stated and lora.r < saved.r:
-        notice(f"Training goes on with the saved adapter, so its rank stays {saved.r} and not `lora.r`, {lora.r}.")
+        notice(f"Training continues the saved adapter, so its rank stays {saved.r} and not `lora.r`, {lora.r}.")
     return {
         "r": max(lora.r, saved.r) if "r" in stated else saved.r,
         "lora_alpha": lora.alpha if "alpha" in stated else saved.lora_alpha,
@@ -92,11 +92,11 @@ def add_adapter(model: Any, lora: Lora, source: ModelSource, train_embeddings: b
     config = adapted.peft_config["default"]
     config.base_model_name_or_path, config.revision = source.base_name, source.revision
     if saved and source.adapter:
-        _take_over(adapted, source.adapter, saved)
+        _load_saved_adapter(adapted, source.adapter, saved)
     return adapted
 
 
-def _take_over(model: Any, folder: Path, saved: Any) -> None:
+def _load_saved_adapter(model: Any, folder: Path, saved: Any) -> None:
     """Writes a saved adapter into the leading ranks of a new one, whose other ranks start with no effect."""
     weights = load_peft_weights(str(folder), device="cpu")
     for name, layer in model.named_modules():

@@ -1,4 +1,4 @@
-"""The models with which a trial starts: the one it trains, and the one it compares with."""
+"""Loads a trial's policy and its reference model."""
 
 import copy
 import dataclasses
@@ -8,20 +8,23 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.utils import cached_file
+from transformers import GenerationConfig
+from transformers.trainer_utils import align_special_tokens
 
-from detalign.config.hyperparameters import Hyperparameters
+from detalign import private_api
 from detalign.config.sections import Lora
 from detalign.distributed.placement import Placement
+from detalign.library_logs import without_log
+from detalign.methods import Method
 from detalign.models.adapters import add_adapter, merge_adapter
 from detalign.models.forward import accept_batches, transformer_of
-from detalign.models.load import grow_embeddings, load_weights, switch_off_dropout
+from detalign.models.load import grow_embeddings, load_config, load_weights, switch_off_dropout
 from detalign.sources import ModelSource
 
 
 @dataclass(frozen=True)
 class ModelFactory:
-    hp: Hyperparameters
+    hp: Method
     source: ModelSource
     tokenizer: Any
     stop_ids: list[int]
@@ -30,23 +33,41 @@ class ModelFactory:
     """Whether the data has tokens that the model never learnt, so that an adapter must train the embeddings too."""
     seed: int
 
-    def _base(self, source: ModelSource) -> Any:
+    def _base(self, source: ModelSource, read: bool = True) -> Any:
         hp = self.hp
-        model = load_weights(source, hp.method == "rm", self.placement, hp.model_kwargs, hp.quantization)
+        model = load_weights(source, hp.is_reward_model, self.placement, hp.model_kwargs, hp.quantization, read)
         grow_embeddings(model, len(self.tokenizer))
-        if hp.method != "sft":
+        if not hp.keeps_dropout:
             switch_off_dropout(model)
         model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
+        model.config.use_cache = False
         model.config.architectures = [type(model).__name__.removeprefix("FSDP")]
         return model
 
     def policy(self, resumed: Path | None = None) -> Any:
-        """Resumed weights are read here, unless by DeepSpeed: the Trainer skips those stored under other names."""
+        """With the weights of the checkpoint `resumed`, except under DeepSpeed, whose engine loads them."""
+        return _accepting_batches(self._policy(resumed))
+
+    def policy_and_frozen_copy(self) -> tuple[Any, nn.Module]:
+        """The starting model twice, read once unless its weights are sharded or quantized."""
+        split = self.placement.split
+        policy = self._policy(None)
+        reads_again = split.sharding == "zero3" or split.uses_dtensors or self.hp.quantization
+        second = self._policy(None) if reads_again else copy.deepcopy(policy)
+        return _accepting_batches(policy), self.frozen(_accepting_batches(second))
+
+    def _policy(self, resumed: Path | None) -> Any:
         hp, source = self.hp, self.source
         if resumed and not self.placement.deepspeed:
             changes: dict[str, Any] = {"weights": str(resumed), "revision": None, "adapter": None}
             source = dataclasses.replace(source, **({"adapter": resumed} if hp.lora else changes))
-        model = self._base(source)
+        if resumed and self.placement.deepspeed and not hp.lora and self._is_all_in_deepspeed_checkpoint():
+            source = dataclasses.replace(source, adapter=None)
+            model = self._base(source, read=False)
+            if (resumed / "generation_config.json").exists():
+                model.generation_config = GenerationConfig.from_pretrained(resumed)
+        else:
+            model = self._base(source)
         if hp.lora:
             model = add_adapter(model, hp.lora, source, self.learns_tokens, self.seed)
         elif source.adapter:
@@ -57,21 +78,26 @@ class ModelFactory:
             stops = list(dict.fromkeys([*self.stop_ids, *(token for token in known if token is not None)]))
             generation.eos_token_id = stops if len(stops) > 1 else stops[0]
             generation.pad_token_id = self.tokenizer.pad_token_id
-        accept_batches(model)
+        with without_log("transformers.trainer_utils", "new PAD/BOS/EOS tokens"):
+            align_special_tokens(transformer_of(model), self.tokenizer)
         return model
 
+    def _is_all_in_deepspeed_checkpoint(self) -> bool:
+        """Not so for frozen towers. Code of a model's own is found only through the folder that it is loaded from."""
+        config = load_config(self.source, self.hp.model_kwargs)
+        return config.get_text_config() is config and not self.hp.model_kwargs.trust_remote_code
+
     def processor_files(self) -> list[Path]:
-        """A model that also sees or hears opens through a processor, whose settings no training changes."""
-        where = {"revision": self.source.tokenizer_revision, "_raise_exceptions_for_missing_entries": False}
+        """The settings of a multimodal model's processor, which training does not change."""
         names = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-        return [Path(file) for name in names if (file := cached_file(self.source.tokenizer, name, **where))]
+        found = (private_api.file_if_any(self.source.tokenizer, name, self.source.tokenizer_revision) for name in names)
+        return [Path(file) for file in found if file]
 
     def reference(self, source: ModelSource) -> nn.Module:
         model = self._base(source)
         if source.adapter:
             model = add_adapter(model, Lora(), source, train_embeddings=False, seed=0)
-        accept_batches(model)
-        return self.frozen(model)
+        return self.frozen(_accepting_batches(model))
 
     def frozen(self, model: nn.Module) -> nn.Module:
         """Ready to run without an optimizer, and sharded if the policy is."""
@@ -89,6 +115,11 @@ class ModelFactory:
 
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def _accepting_batches(model: nn.Module) -> Any:
+    accept_batches(model)
+    return model
 
 
 def freeze_non_text_towers(model: Any) -> None:

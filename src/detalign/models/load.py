@@ -1,14 +1,13 @@
 """Opens a model's weights, sharded as they are read where the placement asks for it."""
 
-import contextlib
-import logging
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from peft import PeftModel
 from torch import nn
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
@@ -17,11 +16,13 @@ from transformers import (
 )
 from transformers.distributed import DistributedConfig
 
+from detalign import private_api
 from detalign.config.sections import ModelKwargs
 from detalign.distributed import ranks
 from detalign.distributed.placement import Placement, local_device
 from detalign.distributed.shards import gathered
 from detalign.errors import InputError
+from detalign.library_logs import without_log
 from detalign.sources import ModelSource
 from detalign.terminal import notice, warn
 
@@ -45,21 +46,6 @@ def _cannot_open(source: ModelSource, error: Exception) -> InputError:
 
 def is_classifier(config: Any) -> bool:
     return any("SequenceClassification" in name for name in config.architectures or [])
-
-
-@contextlib.contextmanager
-def _without_load_report() -> Iterator[None]:
-    """A new reward head always shows up in it. Any other missing weight is an error here."""
-    logger = logging.getLogger("transformers.modeling_utils")
-
-    def is_no_report(record: logging.LogRecord) -> bool:
-        return "LOAD REPORT" not in record.getMessage()
-
-    logger.addFilter(is_no_report)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_no_report)
 
 
 def _placement_options(placement: Placement, quantization: str | None) -> dict[str, Any]:
@@ -86,9 +72,17 @@ def _placement_options(placement: Placement, quantization: str | None) -> dict[s
 
 
 def load_weights(
-    source: ModelSource, reward: bool, placement: Placement, kwargs: ModelKwargs, quantization: str | None = None
+    source: ModelSource,
+    reward: bool,
+    placement: Placement,
+    kwargs: ModelKwargs,
+    quantization: str | None = None,
+    read: bool = True,
 ) -> Any:
-    """The model without its adapter. A reward model whose checkpoint has no scalar head gets a new one."""
+    """The model without its adapter. A reward model whose checkpoint has no scalar head gets a new one.
+
+    Without `read` the weights are random, for a caller that is about to overwrite them.
+    """
     config = load_config(source, kwargs)
     if not reward and is_classifier(config):
         raise InputError(f"{source.base_name} is a reward model, and writes no text. Name a causal language model.")
@@ -99,10 +93,15 @@ def load_weights(
     options = _placement_options(placement, quantization)
     if kwargs.attn_implementation:
         options["attn_implementation"] = kwargs.attn_implementation
+    loader: Any = AutoModelForSequenceClassification if reward else AutoModelForCausalLM
+    if not read:  # an Auto class insists on a path
+        loader = (MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING if reward else MODEL_FOR_CAUSAL_LM_MAPPING)[type(config)]
+        options["state_dict"] = {}
     try:
-        with _without_load_report():
-            model, report = (AutoModelForSequenceClassification if reward else AutoModelForCausalLM).from_pretrained(
-                source.weights,
+        # A new reward head always shows up in the report. Any other missing weight is an error below.
+        with without_log("transformers.modeling_utils", "LOAD REPORT"):
+            model, report = loader.from_pretrained(
+                source.weights if read else None,
                 config=config,
                 revision=source.revision,
                 dtype=placement.weights_dtype,
@@ -113,15 +112,14 @@ def load_weights(
             )
     except (OSError, ValueError) as error:
         raise _cannot_open(source, error) from None
-    absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])} if read else set()
     in_body = {key for key in absent if key.startswith(f"{model.base_model_prefix}.") and "pooler" not in key}
     if lacking := sorted(in_body if reward else absent):
         raise InputError(f"{source.base_name} lacks {len(lacking)} weights, such as {lacking[0]}. Name a whole model.")
     _keep_training_kernels(model)
-    # The model splits its own matrices. If the Trainer knew, it would ask accelerate for a mesh, which refuses CPUs.
-    model._tp_size = None
+    private_api.hide_tensor_parallelism(model)
     if "score.weight" in absent:
-        _start_head(model.score.weight)
+        _initialize_head(model.score.weight)
     return model
 
 
@@ -135,7 +133,7 @@ def _keep_training_kernels(model: nn.Module) -> None:
             vars(layer)["support_avx512bf16_for_cpu"] = False
 
 
-def _start_head(weight: nn.Parameter) -> None:
+def _initialize_head(weight: nn.Parameter) -> None:
     """Small, so that training starts from no preference, and the same however the model is sharded."""
     with gathered([weight], modify=True) as (whole,):
         whole.copy_(torch.randn(whole.shape, generator=torch.Generator().manual_seed(0)) / (whole.shape[1] + 1))

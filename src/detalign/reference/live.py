@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from detalign.distributed import ranks
 from detalign.distributed.shards import gathered, local_part, reshard
+from detalign.methods.base import ReferenceSync
 from detalign.models.scorer import Scorer
 from detalign.packing.batch import Batch
 from detalign.records import Example
@@ -28,30 +29,33 @@ class LiveScores:
             return self.scorer(batch).logps
 
 
-def trained_twins(policy: nn.Module, reference: nn.Module) -> list[tuple[Tensor, Tensor]]:
-    """Each trained weight of the policy, beside the same weight of a reference that was built the same way."""
-    for model in (policy, reference):
-        reshard(model)
-    twins = zip(policy.parameters(), reference.parameters(), strict=True)
-    return [(trained, twin) for trained, twin in twins if trained.requires_grad]
+class MovingReference:
+    """TR-DPO's reference (arXiv 2404.09656), which follows the policy. It was built the same way as the policy."""
 
+    def __init__(self, policy: nn.Module, reference: nn.Module, sync: ReferenceSync) -> None:
+        self._policy, self._reference, self._sync = policy, reference, sync
 
-def mix_in(twins: list[tuple[Tensor, Tensor]], alpha: float) -> None:
-    """TR-DPO's update of the reference (arXiv 2404.09656)."""
-    for trained, twin in twins:
-        with gathered([trained]) as (source,), gathered([twin], modify=True) as (target,), torch.no_grad():
-            target.lerp_(source.to(target.dtype), alpha)
+    def _parameter_pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Each trained weight of the policy, with the same weight of the reference."""
+        for model in (self._policy, self._reference):
+            reshard(model)
+        pairs = zip(self._policy.parameters(), self._reference.parameters(), strict=True)
+        return [(trained, frozen) for trained, frozen in pairs if trained.requires_grad]
 
+    def after_step(self, step: int) -> None:
+        if step % self._sync.every == 0:
+            for trained, frozen in self._parameter_pairs():
+                with gathered([trained]) as (source,), gathered([frozen], modify=True) as (target,), torch.no_grad():
+                    target.lerp_(source.to(target.dtype), self._sync.alpha)
 
-def save_twins(twins: list[tuple[Tensor, Tensor]], checkpoint: Path) -> None:
-    """A reference that moves is part of the trial's state. Each rank writes its own part."""
-    checkpoint.mkdir(parents=True, exist_ok=True)
-    torch.save([local_part(twin).clone() for _, twin in twins], checkpoint / f"reference_{ranks.rank()}.pt")
+    def save(self, folder: Path, is_result: bool) -> None:
+        """Each rank writes its own shards."""
+        shards = [local_part(frozen).clone() for _, frozen in self._parameter_pairs()]
+        torch.save(shards, folder / f"reference_{ranks.rank()}.pt")
 
-
-def load_twins(twins: list[tuple[Tensor, Tensor]], checkpoint: Path) -> None:
-    saved = torch.load(checkpoint / f"reference_{ranks.rank()}.pt", map_location="cpu")
-    for (_, twin), part in zip(twins, saved, strict=True):
-        local_part(twin).copy_(part)
-        if hasattr(twin, "partition"):  # ZeRO-3 keeps small weights whole as well, and that copy is now stale
-            twin.partition(has_been_updated=False)
+    def load(self, folder: Path) -> None:
+        saved = torch.load(folder / f"reference_{ranks.rank()}.pt", map_location="cpu")
+        for (_, frozen), shard in zip(self._parameter_pairs(), saved, strict=True):
+            local_part(frozen).copy_(shard)
+            if hasattr(frozen, "partition"):  # ZeRO-3 keeps small weights whole as well, and that copy is now stale
+                frozen.partition(has_been_updated=False)

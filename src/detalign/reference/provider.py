@@ -1,14 +1,15 @@
-"""Gives a DPO trial its reference, in whichever way its hyperparameters ask."""
+"""Gives a trial its reference log-probs, from the policy's own weights where those are the reference's."""
 
+import contextlib
 import functools
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from detalign.config.hyperparameters import DpoHyperparameters
 from detalign.distributed import ranks
 from detalign.files import hash_value
 from detalign.models.factory import ModelFactory
@@ -17,12 +18,11 @@ from detalign.models.scorer import Scorer
 from detalign.records import Examples
 from detalign.reference import stored
 from detalign.reference.agreement import ReferenceScores
-from detalign.reference.live import LiveScores
+from detalign.reference.live import LiveScores, MovingReference
 from detalign.sources import ModelSource
 from detalign.storage.cache import Entry
-from detalign.terminal import notice
 
-_VERSION = 2
+_VERSION = 3
 """Raise it when the stored values would change."""
 
 
@@ -31,55 +31,89 @@ class Reference:
     kind: Literal["computed", "cached", "live", "none"]
     train: ReferenceScores | None = None
     eval: ReferenceScores | None = None
+    moving: MovingReference | None = None
 
 
-def _probed(model: Any, start: ModelFactory, max_length: int) -> Scorer:
-    scorer = Scorer(model, start.placement)
-    choose_layout(scorer, start.hp.packing, max_length, training=False)
-    return scorer
+@dataclass(frozen=True)
+class ReferenceProvider:
+    """All ranks must make each call. One that fills the cache raises `stored.Interrupted` if `should_stop` says so."""
 
+    factory: ModelFactory
+    source: ModelSource
+    splits: Sequence[Examples]
+    """The training and the held-out examples, where they are scored in advance."""
+    max_length: int
+    budget: int
+    should_stop: Callable[[], object]
 
-def precomputed(
-    start: ModelFactory,
-    source: ModelSource,
-    splits: Sequence[Examples],
-    max_length: int,
-    budget: int,
-    should_stop: Callable[[], object],
-) -> Reference:
-    """Loads the model only if the cache lacks a split, and frees it before the policy is loaded."""
-    hp, placement = start.hp, start.placement
-    model_key = ranks.on_rank_zero(source.fingerprint)  # by its files: in memory, ranks hold different bytes
-    precision = [str(placement.weights_dtype), str(placement.compute_dtype), hp.quantization]
-    scorer = functools.cache(lambda: _probed(start.reference(source), start, max_length))
-    computed = False
-    scores: list[ReferenceScores | None] = []
-    for examples in splits:
-        if not len(examples):
-            scores.append(None)
-            continue
-        key = hash_value([_VERSION, model_key, len(start.tokenizer), precision, examples.fingerprint])
-        entry = Entry(hp.cache, "reference", ranks.on_rank_zero(lambda: key))  # noqa: B023
-        description: dict[str, object] = {"model": source.base_name, "examples": len(examples)}
-        computed |= stored.fill(entry, examples, scorer, budget, should_stop, description)
-        scores.append(stored.open_scores(entry))
-    if computed:
-        getattr(scorer().model, "destroy", lambda: None)()  # a DeepSpeed engine holds on to its model
-        scorer.cache_clear()
-        gc.collect()
-        torch.cuda.empty_cache()
-    else:
-        notice("Reference scores come from the cache.")
-    return Reference("computed" if computed else "cached", *scores)
+    def load_models(self, resumed: Path | None) -> tuple[Any, Reference | None]:
+        """The policy, and the reference unless `from_policy` is to give it once the policy is wrapped."""
+        factory, hp = self.factory, self.factory.hp
+        if hp.reference == "none":
+            return factory.policy(resumed), Reference("none")
+        if hp.reference == "precomputed":
+            reference = None if self._is_base_of_policy or self._is_policy(resumed) else self.precompute()
+            return factory.policy(resumed), reference
+        if self._is_base_of_policy and not hp.reference_sync:
+            return factory.policy(resumed), None
+        if self._is_policy(resumed):
+            policy, model = factory.policy_and_frozen_copy()
+        else:
+            policy = factory.policy(resumed)
+            model = factory.frozen(factory.policy()) if hp.reference_sync else factory.reference(self.source)
+        scores = LiveScores(self._scorer(model))
+        moving = MovingReference(policy, model, hp.reference_sync) if hp.reference_sync else None
+        return policy, Reference("live", scores, scores, moving)
 
+    def from_policy(self, policy: Any, scorer: Scorer) -> Reference:
+        as_reference = policy.disable_adapter if self._is_base_of_policy else contextlib.nullcontext
+        if self.factory.hp.reference == "live":
+            scores = LiveScores(scorer, as_reference)
+            return Reference("live", scores, scores)
+        with as_reference():
+            return self._fill_cache(lambda: scorer)
 
-def live(start: ModelFactory, source: ModelSource, policy: Any, scorer: Scorer, max_length: int) -> Reference:
-    hp = start.hp
-    assert isinstance(hp, DpoHyperparameters)
-    if hp.sync_ref_model:
-        scores = LiveScores(_probed(start.frozen(start.policy()), start, max_length))
-    elif hp.lora and source is start.source and not source.adapter:
-        scores = LiveScores(scorer, policy.disable_adapter)
-    else:
-        scores = LiveScores(_probed(start.reference(source), start, max_length))
-    return Reference("live", scores, scores)
+    def precompute(self) -> Reference:
+        """With a model of its own, which is loaded only if the cache lacks a split, and freed afterwards."""
+        scorer = functools.cache(lambda: self._scorer(self.factory.reference(self.source)))
+        reference = self._fill_cache(scorer)
+        if reference.kind == "computed":
+            getattr(scorer().model, "destroy", lambda: None)()  # a DeepSpeed engine holds on to its model
+            scorer.cache_clear()
+            gc.collect()
+            torch.cuda.empty_cache()
+        return reference
+
+    @property
+    def _is_base_of_policy(self) -> bool:
+        """Whether the policy with its adapter disabled is the reference."""
+        return bool(self.factory.hp.lora and self.source is self.factory.source and not self.source.adapter)
+
+    def _is_policy(self, resumed: Path | None) -> bool:
+        """Whether the policy starts as the reference, to the last bit: merging or rescaling an adapter rounds."""
+        lora = self.factory.hp.lora
+        rounds = self.source.adapter and (not lora or lora.model_fields_set & {"r", "alpha", "use_rslora"})
+        return self.source is self.factory.source and not resumed and not rounds
+
+    def _scorer(self, model: Any) -> Scorer:
+        scorer = Scorer(model, self.factory.placement)
+        choose_layout(scorer, self.factory.hp.packing, self.max_length, training=False)
+        return scorer
+
+    def _fill_cache(self, scorer: Callable[[], Scorer]) -> Reference:
+        hp, placement, source = self.factory.hp, self.factory.placement, self.source
+        model_key = ranks.on_rank_zero(source.fingerprint)  # by its files: in memory, ranks hold different bytes
+        precision = [str(placement.weights_dtype), str(placement.compute_dtype), hp.quantization]
+        computed = False
+        scores: list[ReferenceScores | None] = []
+        for examples in self.splits:
+            if not len(examples):
+                scores.append(None)
+                continue
+            key = hash_value([_VERSION, model_key, len(self.factory.tokenizer), precision, examples.fingerprint])
+            entry = Entry(hp.cache, "reference", ranks.on_rank_zero(lambda: key))  # noqa: B023
+            description: dict[str, object] = {"model": source.base_name, "examples": len(examples)}
+            computed |= stored.fill(entry, examples, scorer, self.budget, self.should_stop, description)
+            scores.append(stored.open_scores(entry))
+        train, held_out = scores
+        return Reference("computed" if computed else "cached", train, held_out)

@@ -9,10 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from detalign.config.experiment import Experiment, experiment_from, load_experiment
 from detalign.config.judge import flags_of
 from detalign.config.search_space import Point
 from detalign.errors import DetalignError
+from detalign.experiment.file import Experiment, experiment_from, load_experiment
 from detalign.reports.artifacts import Artifacts, read_artifacts
 from detalign.storage.checkpoint.contents import is_artifact
 from detalign.storage.run_folder import RunFolder

@@ -6,11 +6,12 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
-from detalign.config.check import search_warnings
-from detalign.config.hyperparameters import DpoHyperparameters, parse_hyperparameters
 from detalign.config.judge import JUDGE_METRICS, flags_of
 from detalign.config.search_space import show_value
 from detalign.errors import InputError
+from detalign.experiment.check import search_warnings
+from detalign.methods import parse_hyperparameters
+from detalign.methods.dpo import Dpo
 from detalign.reports.judged import is_share, show_metric
 from detalign.reports.results import Results, TrialResult
 
@@ -94,8 +95,8 @@ def _collapse(trial: TrialResult, results: Results) -> tuple[float, float] | Non
     except InputError:  # a run of another version of detalign
         hp = None
     # The first validation already follows some training. A fixed reference, where there is one, does not.
-    fixed = isinstance(hp, DpoHyperparameters) and hp.reference != "none" and hp.losses[0][0].needs_reference
-    if isinstance(hp, DpoHyperparameters) and fixed and reward is not None:
+    fixed = isinstance(hp, Dpo) and hp.reference != "none" and hp.losses[0][0].needs_reference
+    if isinstance(hp, Dpo) and fixed and reward is not None:
         start = max(start, end - reward / hp.dpo_beta)
     return (start, end) if end < start * (1 + COLLAPSE) else None
 
@@ -103,7 +104,10 @@ def _collapse(trial: TrialResult, results: Results) -> tuple[float, float] | Non
 def _about_the_best(results: Results, best: TrialResult) -> Iterator[str]:
     yield from best.artifacts.trial.get("warnings", [])
     held_out = len(best.artifacts.predictions)
-    if 0 < held_out < FEW_EXAMPLES and results.experiment.searcher.metric not in JUDGE_METRICS:
+    few = 0 < held_out < FEW_EXAMPLES and results.experiment.searcher.metric not in JUDGE_METRICS
+    if few and results.experiment.method == "sft":  # its accuracy counts tokens
+        yield f"Only {held_out} examples are held out, so the validation metrics are noisy."
+    elif few:
         yield f"Only {held_out} examples are held out, so each one moves the accuracy by {100 / held_out:.1f} points."
     losses, final = best.curve("eval_loss"), best.value("eval_loss")
     if losses and final is not None:

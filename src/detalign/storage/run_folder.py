@@ -12,11 +12,11 @@ from typing import Any
 
 import filelock
 
-from detalign.config.experiment import Experiment
 from detalign.config.judge import flags_of
 from detalign.config.search_space import flatten
 from detalign.config.yaml_file import dump_yaml, read_yaml
 from detalign.errors import InputError
+from detalign.experiment.file import Experiment
 from detalign.files import read_json, write_atomically, write_json
 from detalign.secrets import redact
 

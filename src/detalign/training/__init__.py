@@ -1,1 +1,1 @@
-"""The Trainer and its callbacks."""
+"""The training loop and its parts."""

@@ -4,19 +4,21 @@ import atexit
 import contextlib
 import functools
 import sys
+from numbers import Real
 from pathlib import Path
 from typing import Any
+
+from transformers import TrainerCallback
 
 from detalign.distributed import ranks
 from detalign.errors import InputError
 from detalign.runtime.determined import open_runtime
-from detalign.runtime.protocol import Outcome
+from detalign.runtime.protocol import Group, Outcome, Stop
 from detalign.storage.checkpoint.manifest import Manifest
-from detalign.training.handover import hand_over
-from detalign.training.runtime_callback import RuntimeCallback
+from detalign.training.upload import store_checkpoint
 
 
-class DeterminedCallback(RuntimeCallback):
+class DeterminedCallback(TrainerCallback):
     """Reports metrics and progress, stores checkpoints, and obeys preemption and ASHA.
 
         callback = DeterminedCallback()
@@ -29,8 +31,9 @@ class DeterminedCallback(RuntimeCallback):
 
     def __init__(self) -> None:
         self._opened, self._restoring = contextlib.ExitStack(), contextlib.ExitStack()
-        self._determined = self._opened.enter_context(open_runtime())
-        super().__init__(self._determined, self._hand_over)
+        self.runtime = self._opened.enter_context(open_runtime())
+        self.stop: Stop | None = None
+        self._stored_step: int | None = None
         atexit.register(self.close)
 
     @property
@@ -49,7 +52,7 @@ class DeterminedCallback(RuntimeCallback):
         self._opened.close()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._determined.own_checkpoint and not state.global_step:
+        if self.runtime.own_checkpoint and not state.global_step:
             raise InputError(
                 "This trial has a checkpoint, and would start again from nothing. "
                 "Call `trainer.train(resume_from_checkpoint=callback.checkpoint)`."
@@ -60,7 +63,33 @@ class DeterminedCallback(RuntimeCallback):
         if goal.rungs and (last or (goal.time_metric == "batches" and state.global_step in goal.rungs)):
             control.should_evaluate = True
         control.should_save |= last
-        super().on_step_end(args, state, control, **kwargs)
+        self.runtime.report_progress(state.global_step / state.max_steps)
+        if not control.should_evaluate:
+            self._stop_if_asked(state, control)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
+        if "train_runtime" in logs:  # the Trainer's closing summary
+            return
+        numbers: dict[str, Any] = {name: value for name, value in logs.items() if isinstance(value, Real)}
+        group: Group = "validation" if any(name.startswith("eval_") for name in numbers) else "training"
+        step = {"batches": state.global_step} if group == "validation" else {}
+        self.runtime.report(group, state.global_step, numbers | step)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step:
+            self._stop_if_asked(state, control)
+
+    def _stop_if_asked(self, state: Any, control: Any) -> None:
+        self.stop = self.stop or self.runtime.should_stop(state.global_step)
+        if self.stop == "interrupted" and state.global_step >= state.max_steps:
+            self.stop = None  # nothing is left to resume
+        if self.stop:
+            control.should_save = control.should_training_stop = True
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step != self._stored_step:  # an epoch's end can ask for a step's checkpoint a second time
+            self._store(Path(args.output_dir) / f"checkpoint-{state.global_step}", state.global_step)
+            self._stored_step = state.global_step
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._restoring.close()
@@ -70,7 +99,7 @@ class DeterminedCallback(RuntimeCallback):
             self.close()
             sys.exit(0)
 
-    def _hand_over(self, folder: Path, step: int) -> None:
+    def _store(self, folder: Path, step: int) -> None:
         """Not in the background, where the user's Trainer might prune the folder meanwhile."""
         info = self.runtime.info
         manifest = Manifest(
@@ -82,4 +111,4 @@ class DeterminedCallback(RuntimeCallback):
             settings=info.hparams,
             files={},
         )
-        hand_over(self.runtime, folder, manifest)
+        store_checkpoint(self.runtime, folder, manifest)

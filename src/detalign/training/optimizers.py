@@ -1,25 +1,57 @@
-"""Changes to the optimizer that the Trainer builds: LoRA+'s second learning rate, and block-wise Adam."""
+"""The optimizer that `training_args` names, with the parameter groups that transformers would give it."""
 
-import warnings
+from collections import defaultdict
 from typing import Any
 
-import numpy as np
-import torch
-from badam import BlockOptimizer
 from torch import nn
+from transformers import Trainer, TrainingArguments
 
+from detalign import private_api
 from detalign.config.hyperparameters import Hyperparameters
-from detalign.config.sections import BAdam
 from detalign.errors import InputError
-from detalign.models.forward import transformer_of
 
 
-def adjust(optimizer: Any, model: nn.Module, hp: Hyperparameters, args: Any) -> Any:
-    # DeepSpeed drops empty groups, after which the scheduler's rates would go to the wrong ones.
-    optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
+def make_optimizer(model: nn.Module, hp: Hyperparameters, arguments: TrainingArguments) -> Any:
+    try:
+        kind, options = Trainer.get_optimizer_cls_and_kwargs(arguments, model)
+    except (ImportError, ValueError) as error:
+        raise InputError(f"`training_args.optim` or `optim_args`: {error}") from None
+    # GaLore and APOLLO bring their own groups.
+    optimizer = kind(options.pop("params", None) or _groups(model, arguments.weight_decay), **options)
+    if options.get("optim_bits") == 8:
+        _keep_embedding_state_in_fp32(model)
     if hp.lora and hp.lora.plus_ratio:
         _raise_rate_of_up_projections(optimizer, model, hp.lora.plus_ratio)
-    return BlockAdam(optimizer, model, hp.badam, args) if hp.badam else optimizer
+    if hp.badam:
+        from detalign.training.block_adam import BlockAdam
+
+        return BlockAdam(optimizer, model, hp.badam, arguments)
+    return optimizer
+
+
+def _groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+    """With decay and then without, each split by device mesh, since a fused kernel cannot span two.
+
+    Checkpoints depend on this order. No group is empty: DeepSpeed would drop it, and the scheduler would not.
+    """
+    decayed = private_api.decay_parameter_names(model)
+    groups = []
+    for decays in (True, False):
+        by_mesh = defaultdict(list)
+        for name, weight in model.named_parameters():
+            if weight.requires_grad and (name in decayed) == decays:
+                by_mesh[getattr(weight, "device_mesh", None)].append(weight)
+        groups += [{"params": weights, "weight_decay": weight_decay * decays} for weights in by_mesh.values()]
+    return groups
+
+
+def _keep_embedding_state_in_fp32(model: nn.Module) -> None:
+    """Their gradients are too uneven for 8 bits."""
+    from bitsandbytes.optim import GlobalOptimManager
+
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            GlobalOptimManager.get_instance().register_module_override(module, "weight", {"optim_bits": 32})
 
 
 def _raise_rate_of_up_projections(optimizer: Any, model: nn.Module, ratio: float) -> None:
@@ -30,76 +62,3 @@ def _raise_rate_of_up_projections(optimizer: Any, model: nn.Module, ratio: float
         groups.append(group | {"params": [p for p in group["params"] if id(p) not in faster]})
         groups.append(group | {"params": [p for p in group["params"] if id(p) in faster], "lr": group["lr"] * ratio})
     optimizer.param_groups[:] = [group for group in groups if group["params"]]
-
-
-def _blocks(model: nn.Module, settings: BAdam) -> tuple[list[list[str]], list[str]]:
-    """The parameter names of each block, and those that are trained with every block: a reward model's head."""
-    inner = transformer_of(model)
-    depth = inner.config.get_text_config().num_hidden_layers
-    layers = next(name for name, m in model.named_modules() if isinstance(m, nn.ModuleList) and len(m) == depth)
-    names = {name: weight for name, weight in model.named_parameters()}  # noqa: C416
-    blocks = [[name for name in names if name.startswith(f"{layers}.{layer}.")] for layer in range(depth)]
-    embedding = [name for name, weight in names.items() if weight is inner.get_input_embeddings().weight]
-    always = [name for name in names if name.startswith(("score.", "classifier."))]
-    rest = [name for name in names if not name.startswith(f"{layers}.") and name not in embedding + always]
-    return [embedding] * settings.include_embedding + blocks + [rest] * settings.include_lm_head, always
-
-
-class BlockAdam(BlockOptimizer):
-    """The badam package's optimizer, with its active block a function of the step, so that a resume finds it again."""
-
-    def __init__(self, optimizer: Any, model: nn.Module, settings: BAdam, args: Any) -> None:
-        blocks, always = _blocks(model, settings)
-        if (settings.start_block or 0) >= len(blocks):
-            raise InputError(
-                f"`badam.start_block` is {settings.start_block}. This model's blocks end at {len(blocks) - 1}."
-            )
-        self._settings, self._seed, self._weight_decay = settings, args.seed, args.weight_decay
-        with warnings.catch_warnings(action="ignore"):  # it warns of fp32 weights, which are right on the CPU
-            super().__init__(
-                optimizer,
-                list(model.named_parameters()),
-                blocks,
-                settings.switch_block_every,
-                0,
-                "fixed",
-                always,
-                verbose=0,
-            )
-        del self.state_dict  # the package sets this to the inner optimizer's, which knows nothing of blocks
-
-    def _block_at(self, step: int) -> int:
-        """The package switches after the step that makes `step + 1` a multiple of the interval."""
-        every, count, settings = self.switch_block_every, self.block_num, self._settings
-        turn = (step + 1) // every - 1 // every
-        if settings.switch_mode == "random":
-            if turn == 0 and settings.start_block is not None:
-                return settings.start_block
-            return int(np.random.default_rng([self._seed, turn // count]).permutation(count)[turn % count])
-        direction = {"ascending": 1, "descending": -1, "fixed": 0}[settings.switch_mode]
-        first = (count - 1 if direction < 0 else 0) if settings.start_block is None else settings.start_block
-        return (first + direction * turn) % count
-
-    def switch_trainable_params(self, verbose: int | None = 0) -> None:
-        self.current_block_idx = self._block_at(self.global_step)
-        super().switch_trainable_params(verbose=0)
-        decayed, others = self.base_optimizer.param_groups
-        decayed["weight_decay"], others["weight_decay"] = self._weight_decay, 0.0
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "inner": self.base_optimizer.state_dict(),
-            "step": self.global_step,
-            "rates": [{k: v for k, v in group.items() if k in ("lr", "initial_lr")} for group in self.param_groups],
-            "master_weights": [weight.detach() for weight in self.param_idx2hp.values()],
-        }
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.global_step = state_dict["step"]
-        self.switch_trainable_params()
-        self.base_optimizer.load_state_dict(state_dict["inner"])
-        for group, rates in zip(self.param_groups, state_dict["rates"], strict=True):
-            group.update(rates)
-        with torch.no_grad():
-            for weight, saved in zip(self.param_idx2hp.values(), state_dict["master_weights"], strict=True):
-                weight.copy_(saved)

@@ -1,28 +1,84 @@
 """Answers a few held-out prompts, so that a person can see what training changed."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from detalign.data.conversation import Conversation, Turn
+from detalign.data.prepare import model_limit
+from detalign.data.tokenize.template import ChatTemplate
+from detalign.distributed import ranks
 from detalign.distributed.shards import reshard
+from detalign.files import read_json, write_json
 from detalign.models.scorer import Scorer
-from detalign.records import Examples
+from detalign.records import Example, Examples
+from detalign.training.artifacts import FOLDER, FORMAT
 
 _PROMPTS_AT_ONCE = 4
 
 
-def sample_prompts(held_out: Examples, count: int) -> list[list[int]]:
+class Samples:
+    """The part of a checkpoint that holds the answers. Only one that may be the result gets the trained model's."""
+
+    def __init__(
+        self, model: Any, scorer: Scorer, tokenizer: Any, prompts: list[list[int]], max_new_tokens: int
+    ) -> None:
+        self._answer = lambda: answer(model, scorer, tokenizer, prompts, max_new_tokens)
+        self.rows: list[dict[str, Any]] = [{"prompt": user_text(tokenizer, ids)} for ids in prompts]
+
+    def answer_before_training(self) -> None:
+        self.rows = [row | {"before": text, "after": None} for row, text in zip(self.rows, self._answer(), strict=True)]
+
+    def save(self, folder: Path, is_result: bool) -> None:
+        for row, text in zip(self.rows, self._answer() if is_result else [None] * len(self.rows), strict=True):
+            row["after"] = text
+        if ranks.is_rank_zero():
+            write_json(folder / FOLDER / "samples.json", {"format": FORMAT, "samples": self.rows})
+
+    def load(self, folder: Path) -> None:
+        saved = read_json(folder / FOLDER / "samples.json")["samples"]
+        before = [row["before"] for row in saved] + [None] * len(self.rows)  # `samples` may have changed
+        self.rows = [row | {"before": text} for row, text in zip(self.rows, before, strict=False)]
+
+
+def _around_user_turn(tokenizer: Any) -> tuple[str, str]:
+    """What the chat template writes before the user's last message, and from there to the start of the answer."""
+    template = ChatTemplate(tokenizer)
+    turns = [Turn("user", "Zq0"), Turn("assistant", "Zq1"), Turn("user", "Zq2")]
+    before, _, after = template.render(turns, Conversation([], []), asking=True).partition("Zq1")[2].partition("Zq2")
+    return before.removeprefix(template.closing).strip(), after
+
+
+def user_text(tokenizer: Any, prompt: list[int]) -> str:
+    """The user's last message, or all of a prompt that has no chat template."""
+    (before, after), text = _around_user_turn(tokenizer), tokenizer.decode(prompt)
+    if before and text.rstrip().endswith(after.rstrip()):
+        text = text.rstrip().removesuffix(after.rstrip()).rpartition(before)[2]
+    return text.removeprefix(tokenizer.bos_token or "").strip()
+
+
+def _prompt_of(example: Example, tokenizer: Any) -> list[int]:
+    if len(example.prompt) > 1:
+        return example.prompt.tolist()
+    # All of this example is trained, so its prompt is the first turn, or else half of its text.
+    ids = [*example.prompt.tolist(), *example.answers[0].ids.tolist()]
+    first, end, _ = tokenizer.decode(ids).partition(_around_user_turn(tokenizer)[1] or "\0")
+    return tokenizer.encode(first + end, add_special_tokens=False) if end else ids[: (len(ids) + 1) // 2]
+
+
+def sample_prompts(held_out: Examples, count: int, tokenizer: Any) -> list[list[int]]:
     prompts: dict[tuple[int, ...], None] = {}
     for index in range(len(held_out)):
         if len(prompts) == count:
             break
-        prompts[tuple(held_out[index].prompt.tolist())] = None
+        prompts[tuple(_prompt_of(held_out[index], tokenizer))] = None
     return [list(prompt) for prompt in prompts]
 
 
 def answer(model: Any, scorer: Scorer, tokenizer: Any, prompts: list[list[int]], max_new_tokens: int) -> list[str]:
     """Greedy. Every rank answers every prompt, since a sharded model runs only when all do."""
-    limit = getattr(scorer.transformer.config.get_text_config(), "max_position_embeddings", None)
+    limit = model_limit(scorer.transformer.config)
     device, autocast = scorer.placement.device, scorer.placement.autocast
     answers = []
     for start in range(0, len(prompts), _PROMPTS_AT_ONCE):

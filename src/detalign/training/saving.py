@@ -2,10 +2,13 @@
 
 import contextlib
 import copy
+import shutil
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import PeftModel
 
 from detalign.distributed import ranks
@@ -14,28 +17,49 @@ from detalign.distributed.shards import whole_weights
 from detalign.models.forward import transformer_of
 
 
-def save_model(model: Any, tokenizer: Any, placement: Placement, folder: Path, with_full_weights: bool) -> None:
-    """All ranks must call it."""
-    folder.mkdir(parents=True, exist_ok=True)
-    adapter, inner = isinstance(model, PeftModel), transformer_of(model)
-    zero3 = placement.split.sharding == "zero3"
-    with_weights = adapter or with_full_weights or not zero3
-    sharded = zero3 or placement.split.uses_dtensors
-    state = whole_weights(model, trained_only=adapter) if sharded and with_weights else None
-    if not ranks.is_rank_zero():
-        return
-    with _as_published(inner):
-        if adapter:
-            # Trained embeddings are among the adapter's own modules, so PEFT need not guess at them.
-            model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
-            (folder / "README.md").unlink(missing_ok=True)  # an empty form
-        elif with_weights:
-            model.save_pretrained(folder, state_dict=state)
-        else:
-            inner.config.save_pretrained(folder)
-    if getattr(inner, "generation_config", None):
-        inner.generation_config.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+@dataclass(frozen=True)
+class ModelFiles:
+    """The part of a checkpoint that is the model."""
+
+    model: Any
+    tokenizer: Any
+    placement: Placement
+    processor_files: list[Path]
+
+    def save(self, folder: Path, is_result: bool) -> None:
+        model, inner = self.model, transformer_of(self.model)
+        adapter, zero3 = isinstance(model, PeftModel), self.placement.split.sharding == "zero3"
+        with_weights = adapter or is_result or not zero3  # ZeRO-3's shards hold them anyway, and gathering is slow
+        sharded = zero3 or self.placement.split.uses_dtensors
+        state = whole_weights(model, trained_only=adapter) if sharded and with_weights else None
+        if adapter and self.placement.deepspeed and self.placement.weights_dtype != torch.float32:
+            state = (state or model.state_dict()) | _master_weights(model)
+        if not ranks.is_rank_zero():
+            return
+        with _as_published(inner):
+            if adapter:
+                # Trained embeddings are among the adapter's own modules, so PEFT need not guess at them.
+                model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+                (folder / "README.md").unlink(missing_ok=True)  # an empty form
+            elif with_weights:
+                model.save_pretrained(folder, state_dict=state)
+            else:
+                inner.config.save_pretrained(folder)
+        if getattr(inner, "generation_config", None):
+            inner.generation_config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        for file in self.processor_files:
+            shutil.copyfile(file, folder / file.name)
+
+
+def _master_weights(model: Any) -> dict[str, torch.Tensor]:
+    """The fp32 copies that DeepSpeed keeps of the trained weights, which it casts. All ranks must call it."""
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    trained = {name: weight for name, weight in model.named_parameters(remove_duplicate=False) if weight.requires_grad}
+    copies = {id(weight): safe_get_full_fp32_param(weight) for weight in trained.values()}
+    on_host = {key: whole.to("cpu", copy=True) for key, whole in copies.items() if whole is not None}
+    return {name: on_host[id(weight)] for name, weight in trained.items() if id(weight) in on_host}
 
 
 @contextlib.contextmanager

@@ -1,62 +1,83 @@
-"""The examples of each optimizer step. They depend on the seed and the step alone, so a resume sees the same."""
+"""The examples of each optimizer step."""
 
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from detalign.distributed.placement import Placement
-from detalign.losses.mismatch import with_answer_of
+from detalign.losses.mismatch import with_mismatched_answer
 from detalign.packing import planning
 from detalign.records import Example, Examples, ExampleStream
 
 
 @dataclass(frozen=True)
 class Step:
-    """All ranks' examples."""
+    """The examples of all ranks."""
 
     indices: list[int]
     examples: list[Example]
-    stream_positions: list[Any] | None = None
+    position: Any = None
+    """A JSON value with which the source continues after this step."""
 
 
-def steps_per_epoch(examples: int, step_size: int, drop_last: bool) -> int:
-    return max(1, examples // step_size) if drop_last else math.ceil(examples / step_size)
+class StepSource(Protocol):
+    """Gives every rank the same steps. The loop asks for each after the update before it, so it may use the model."""
+
+    @property
+    def steps_per_epoch(self) -> int: ...
+
+    def steps_after(self, step: int, position: Any) -> Iterator[Step]:
+        """Without end. After a resume they must be the steps that the unbroken run would have had."""
 
 
-def shuffled_steps(examples: Examples, size: int, per_epoch: int, seed: int | None, start: int) -> Iterator[Step]:
-    """Without a seed the order is the source's. An epoch's last step may be short: nothing is repeated to fill it."""
-    for epoch in itertools.count(start // per_epoch):
-        order = np.arange(len(examples)) if seed is None else planning.epoch_order(examples.groups, seed, epoch)
-        for step in range(max(0, start - epoch * per_epoch), per_epoch):
-            indices = order[step * size : (step + 1) * size].tolist()
-            yield Step(indices, [examples[index] for index in indices])
+@dataclass(frozen=True)
+class EpochSteps:
+    """An epoch's last step may be short: nothing is repeated to fill it."""
+
+    examples: Examples
+    size: int
+    seed: int | None
+    """None keeps the order of the source."""
+    drop_last: bool
+
+    @property
+    def steps_per_epoch(self) -> int:
+        count = len(self.examples)
+        return max(1, count // self.size) if self.drop_last else math.ceil(count / self.size)
+
+    def steps_after(self, step: int, position: Any) -> Iterator[Step]:
+        examples, per_epoch = self.examples, self.steps_per_epoch
+        for epoch in itertools.count(step // per_epoch):
+            shuffled = self.seed is not None
+            order = (
+                planning.epoch_order(examples.groups, self.seed or 0, epoch) if shuffled else np.arange(len(examples))
+            )
+            for number in range(max(0, step - epoch * per_epoch), per_epoch):
+                indices = order[number * self.size : (number + 1) * self.size].tolist()
+                yield Step(indices, [examples[index] for index in indices])
 
 
-def streamed_steps(
-    stream: ExampleStream, size: int, placement: Placement, seed: int, positions: list[Any] | None, max_length: int
-) -> Iterator[Step]:
-    """Each rank reads and tokenizes its own part, and then all learn the whole step, to balance it."""
-    rank, ranks = placement.data_rank, placement.data_ranks
-    for mine in stream.steps(size // ranks, rank, ranks, seed, positions[rank] if positions else None):
-        parts = placement.gather(mine)
-        examples = [example for part, _ in parts for example in part]
-        if examples[0].label is not None:
-            examples = [with_answer_of(example, examples[at - 1], max_length) for at, example in enumerate(examples)]
-        yield Step(list(range(len(examples))), examples, [position for _, position in parts])
+@dataclass(frozen=True)
+class StreamedSteps:
+    """Each rank reads and tokenizes its own part of a step, and all ranks then get the whole step, to balance it."""
 
+    stream: ExampleStream
+    size: int
+    seed: int
+    steps_per_epoch: int
+    placement: Placement
+    max_length: int
 
-class StepLoader:
-    """What the Trainer takes for a data loader: the whole run as one epoch, an item a step."""
-
-    def __init__(self, steps: Iterator[Step], total: int) -> None:
-        self._steps, self._total = steps, total
-
-    def __len__(self) -> int:
-        return self._total
-
-    def __iter__(self) -> Iterator[dict[str, Step]]:
-        return ({"step": step} for step in self._steps)
+    def steps_after(self, step: int, position: Any) -> Iterator[Step]:
+        rank, ranks = self.placement.data_rank, self.placement.data_ranks
+        for mine in self.stream.steps(self.size // ranks, rank, ranks, self.seed, position[rank] if position else None):
+            parts = self.placement.gather(mine)
+            examples = [example for part, _ in parts for example in part]
+            indices = list(range(len(examples)))
+            if examples[0].label is not None:
+                examples = [with_mismatched_answer(examples, index, self.max_length) for index in indices]
+            yield Step(indices, examples, [position for _, position in parts])

@@ -1,45 +1,39 @@
-"""A trial, top to bottom: hyperparameters, data, reference scores, training, the result."""
+"""A trial, top to bottom: settings, data, models, training, the result."""
 
 import contextlib
-import dataclasses
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-import yaml
-
-from detalign.config.hyperparameters import Hyperparameters, Method, parse_hyperparameters
+from detalign.config.search_space import show_value
 from detalign.distributed import ranks
-from detalign.errors import DivergedError
+from detalign.errors import DetalignError, DivergedError
 from detalign.files import hash_value
-from detalign.fit.report import estimate_fit
+from detalign.methods import Method, parse_hyperparameters
 from detalign.reference.stored import Interrupted
 from detalign.reports.samples import show_samples
 from detalign.reports.wandb_run import WandbRun
-from detalign.runtime.protocol import Outcome, Runtime, Stop
+from detalign.runtime.protocol import Goal, Outcome, Runtime, Stop
 from detalign.storage.checkpoint.manifest import Manifest, read_manifest
 from detalign.terminal import notice, warn
-from detalign.training import checkpoints
-from detalign.training.arguments import resolve, trainer_arguments
-from detalign.training.schedule import Schedule, make_schedule
-from detalign.training.trainer import Tally
-from detalign.trial.attempt import Attempt
-from detalign.trial.setup import Setup, set_up
+from detalign.training.resuming import check_resumable
+from detalign.training.state import TrainingState
+from detalign.trial.assemble import assemble, training_loop
+from detalign.trial.setup import Setup, join, set_up
 
 
-def run_trial(method: Method, runtime: Runtime) -> None:
+def run_trial(method: str, runtime: Runtime) -> None:
     """Every rank calls it."""
     hp = parse_hyperparameters(method, runtime.info.hparams)
-    args, placement = resolve(hp)
+    settings, placement = join(hp)
     with contextlib.ExitStack() as restoring:
         resumed = restoring.enter_context(runtime.restore())
-        setup = set_up(hp, args, placement, day=read_manifest(resumed).settings.get("day") if resumed else None)
-        schedule = make_schedule(args, setup.steps_per_epoch, runtime.info.goal, held_out=len(setup.held_out) > 0)
-        wandb = _announce(setup, schedule, runtime) if ranks.is_rank_zero() else None
+        day = read_manifest(resumed).settings.get("day") if resumed else None
+        setup = set_up(hp, settings, placement, runtime.info.goal, runtime.scratch, day)
+        wandb = _announce(setup, runtime) if ranks.is_rank_zero() else None
         outcome = None
         try:
-            outcome = _train(setup, runtime, schedule, wandb, resumed, release_checkpoint=restoring.close)
+            outcome = _train(setup, runtime, wandb, resumed, release_checkpoint=restoring.close)
         finally:
             if wandb:
                 wandb.finish(failed=outcome is None)
@@ -47,98 +41,96 @@ def run_trial(method: Method, runtime: Runtime) -> None:
         runtime.finish(outcome)
 
 
-def _announce(setup: Setup, schedule: Schedule, runtime: Runtime) -> WandbRun | None:
-    _show_settings(setup, schedule)
-    _show_fit(setup)
-    wandb = WandbRun.start(setup.hp, runtime.info, setup.settings(), runtime.scratch)
-    if wandb and wandb.url:
-        runtime.link("W&B", wandb.url)
-    return wandb
-
-
 def _train(
-    setup: Setup,
-    runtime: Runtime,
-    schedule: Schedule,
-    wandb: WandbRun | None,
-    resumed: Path | None,
-    release_checkpoint: Callable[[], None],
+    setup: Setup, runtime: Runtime, wandb: WandbRun | None, resumed: Path | None, release_checkpoint: Callable[[], None]
 ) -> Outcome | None:
     """None if the trial diverged, in a search that must not see it fail."""
-    arguments = trainer_arguments(setup.args, setup.start.placement, schedule.steps, runtime.scratch)
-    manifest = _describe(setup, runtime)
+    manifest, state = _manifest(setup, runtime), TrainingState()
     if resumed:
-        manifest = dataclasses.replace(manifest, step=checkpoints.check_resumable(resumed, manifest).step)
-        finished = manifest.step >= schedule.steps
-        if (stop := None if finished else runtime.should_stop(manifest.step)) or finished:
-            return _outcome(setup, stop, manifest.step, checkpoints.read_tally(resumed))
+        check_resumable(resumed, manifest, setup.hp.objective.mixes_examples)
+        state = TrainingState.read(resumed)
+        if not state.validation_pending:
+            finished = state.step >= setup.schedule.steps
+            if (stop := None if finished else runtime.should_stop(state.step)) or finished:
+                return _outcome(setup, stop, state)
+        notice(f"Resuming after step {state.step}.")
     try:
-        stored = setup.precompute_reference(should_stop=lambda: runtime.should_stop(0))
+        parts = assemble(setup, runtime, manifest, resumed, wandb)
     except Interrupted:
-        return Outcome("interrupted", manifest.step, manifest.step)
-    attempt = Attempt(setup, runtime, schedule, arguments, manifest, stored, resumed, wandb)
+        return Outcome("interrupted", state.step, state.step)
+    release_checkpoint()
     try:
-        attempt.train(release_checkpoint)
+        with training_loop(setup, parts, state, runtime, wandb) as loop:
+            stop = loop.run()
+    except OSError as error:
+        raise DetalignError(f"{error}. The last checkpoint is safe: fix that, and the trial resumes.") from None
     except DivergedError as error:
         advice = "The last checkpoint stays as it is. Lower `learning_rate`, or use bf16 in place of fp16."
-        if not runtime.diverged(attempt.trainer.state.global_step + 1):
+        if not runtime.diverged(state.step + 1):
             raise DivergedError(f"{error} {advice}") from None
         warn(f"{error} The search ranks this trial last.")
         return None
 
-    stop, step = attempt.runtime_callback.stop, attempt.trainer.state.global_step
-    if stop != "interrupted" and ranks.is_rank_zero() and attempt.artifacts.samples:
-        show_samples(attempt.artifacts.samples)
-    if peak := attempt.artifacts.trial.get("peak_memory"):
-        notice(f"Peak memory: {peak / 2**30:.1f} GiB a device.")
-    return _outcome(setup, None if step >= schedule.steps else stop, step, attempt.tally)
+    if stop != "interrupted" and ranks.is_rank_zero():
+        show_samples(parts.samples.rows)
+    notice(f"Peak memory: {parts.artifacts.trial['peak_memory'] / 2**30:.1f} GiB a device.")
+    return _outcome(setup, stop, state)
 
 
-def _outcome(setup: Setup, stop: Stop | None, step: int, tally: Tally) -> Outcome:
-    best = tally.best_step if setup.args.get("load_best_model_at_end") else None
-    return Outcome(stop or "completed", step, best or step)
+def _outcome(setup: Setup, stop: Stop | None, state: TrainingState) -> Outcome:
+    best = state.best_step if setup.settings.load_best_model_at_end else None
+    return Outcome(stop or "completed", state.step, best or state.step)
 
 
-def _describe(setup: Setup, runtime: Runtime) -> Manifest:
-    source = setup.start.source
-    models = ranks.on_rank_zero(lambda sources=(source, setup.reference_source): [s.fingerprint() for s in sources])  # type: ignore[misc]
+def _manifest(setup: Setup, runtime: Runtime) -> Manifest:
+    inputs, source = setup.inputs, setup.inputs.source
+    models = ranks.on_rank_zero(lambda: [source.fingerprint(), setup.reference_source.fingerprint()])
+    blocks = {
+        f"deepspeed.{key}": (setup.settings.deepspeed or {}).get(key, {}).get("type")
+        for key in ("optimizer", "scheduler")
+    }
     return Manifest(
         step=0,
         method=setup.hp.method,
         trial_id=runtime.info.id,
         trial_key=runtime.info.key,
         ranks=ranks.count(),
-        sharding=setup.start.placement.name,
+        sharding=setup.placement.name,
         base_model=source.base_name,
         base_revision=source.revision,
-        data_fingerprint=hash_value([setup.train.fingerprint, setup.held_out.fingerprint]),
-        settings=setup.settings() | {"model_fingerprint": hash_value(models), "day": setup.day},
+        data_fingerprint=hash_value([inputs.train.fingerprint, inputs.held_out.fingerprint]),
+        settings=setup.recorded_settings() | blocks | {"model_fingerprint": hash_value(models), "day": setup.day},
         files={},
     )
 
 
-def _show_settings(setup: Setup, schedule: Schedule) -> None:
-    hp, placement, settings = setup.hp, setup.start.placement, setup.settings()
-    always = {"model_name", "max_length", "packing", "dpo_beta", "dpo_loss", "train_on", "training_args"}
-    shown: dict[str, Any] = {key: value for key, value in settings.items() if key in always | hp.model_fields_set}
-    for key in ("datasets", "eval_datasets"):  # the data report has named them
-        shown.pop(key, None)
-    notice(yaml.safe_dump(shown, sort_keys=False, default_flow_style=None, allow_unicode=True, width=110).rstrip())
-    dtype = str(placement.compute_dtype).removeprefix("torch.")
+def _announce(setup: Setup, runtime: Runtime) -> WandbRun | None:
+    notice(_headline(setup))
+    notice(setup.fit.summary(details=False))
+    wandb = WandbRun.start(setup.hp, runtime.info, setup.recorded_settings(), runtime.scratch)
+    if wandb and wandb.url:
+        runtime.link("W&B", wandb.url)
+    return wandb
+
+
+def _headline(setup: Setup) -> str:
+    """The settings that matter most. All are in a checkpoint's artifacts/trial.json, and in the report."""
+    hp, settings, placement = setup.hp, setup.settings, setup.placement
+    trained = "LoRA" if hp.lora else "BAdam" if hp.badam else "full weights"
+    trained += f" on {hp.quantization}" if hp.quantization else ""
     where = f"{ranks.count()} x {placement.device.type}" + f" ({placement.name})" * (placement.name != "none")
-    notice(f"{hp.method}: {schedule.steps} steps of {setup.step_size} examples, in {dtype} on {where}.")
+    shown = {"learning_rate": settings.learning_rate, "lr_scheduler_type": settings.lr_scheduler_type}
+    shown |= {key: getattr(hp, key) for key in hp.headline} | {"max_length": setup.inputs.max_length}
+    values = (f"{key} {'+'.join(x) if isinstance(x, list) else show_value(x)}" for key, x in shown.items())
+    return (
+        f"{hp.method.upper()} of {hp.model}, {trained}: {setup.schedule.steps} steps of {settings.step_size} examples, "
+        f"in {settings.dtype} on {where}.\n  {', '.join(values)}"
+    )
 
 
-def _show_fit(setup: Setup) -> None:
-    start = setup.start
-    arguments = setup.hp, setup.config, ranks.count(), setup.train, setup.max_length
-    fit = estimate_fit(*arguments, from_adapter=bool(start.source.adapter), trains_embeddings=start.learns_tokens)
-    notice(fit.summary())
-
-
-def prefill(hp: Hyperparameters) -> None:
+def prefill(hp: Method) -> None:
     """Fills the cache with what a trial of these hyperparameters would compute before its first step."""
-    setup = set_up(hp, *resolve(hp))
     with tempfile.TemporaryDirectory() as scratch:
-        _sharding_stays_on = trainer_arguments(setup.args, setup.start.placement, 1, Path(scratch))
-        setup.precompute_reference(should_stop=lambda: None)
+        setup = set_up(hp, *join(hp), Goal("eval_loss", True), Path(scratch))
+        if hp.reference == "precomputed" and setup.references(should_stop=lambda: None).precompute().kind == "cached":
+            notice("Reference scores come from the cache.")

@@ -41,7 +41,7 @@ class Recipe:
     @classmethod
     def of(cls, hp: Hyperparameters, model_limit: int | None) -> "Recipe":
         limits = Limits(hp.length_limit(model_limit), hp.max_prompt_length, hp.max_target_length)
-        return cls(hp.row_kind, limits, getattr(hp, "train_on", "assistant"), hp.method == "rm")
+        return cls(hp.row_kind, limits, getattr(hp, "train_on", "assistant"), hp.is_reward_model)
 
 
 @dataclass

@@ -56,8 +56,7 @@ def set_up(tokenizer: Any, hp: Hyperparameters) -> Any:
             wanted = template.markers.findall(template.sample())
     elif hp.chat_template or not tokenizer.chat_template:
         has_tokens = all(token in tokenizer.get_added_vocab() for token in CHATML_TOKENS)
-        # A preference run is too gentle to teach new tokens, so it gets them only when asked.
-        chatml = hp.chat_template or has_tokens or (may_add and (hp.method == "sft" or hp.chat_tokens))
+        chatml = hp.chat_template or has_tokens or (may_add and (hp.adds_chat_tokens or hp.chat_tokens))
         if not hp.chat_template:
             notice(f"{hp.model} has no chat template, so it gets {'ChatML' if chatml else 'a plain one'}.")
         tokenizer.chat_template = "{{ bos_token }}" * adds_bos(tokenizer) + (CHATML if chatml else PLAIN)
@@ -70,7 +69,7 @@ def set_up(tokenizer: Any, hp: Hyperparameters) -> Any:
     template = ChatTemplate(tokenizer)
     # transformers scores the last token that is not padding, so a reward model's texts must not end with the pad token.
     if tokenizer.pad_token is None or (
-        hp.method == "rm" and tokenizer.pad_token in (tokenizer.eos_token, *template.stops())
+        hp.is_reward_model and tokenizer.pad_token in (tokenizer.eos_token, *template.stops())
     ):
         _set_own_pad(tokenizer, template.sample())
     return tokenizer

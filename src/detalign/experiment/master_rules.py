@@ -17,8 +17,9 @@ from pydantic import (
 from typing_extensions import TypedDict
 
 from detalign.config.base import Section, describe
-from detalign.config.migration import advice_for_file
+from detalign.config.migration import advice
 from detalign.errors import InputError, suggest
+from detalign.methods import METHODS
 from detalign.secrets import redact
 
 # Values pass through JSON, where 2.0 is 2.
@@ -263,8 +264,10 @@ _EXPERIMENT = _map(
 def check_like_master(raw: dict[str, Any]) -> None:
     """What depends on the cluster is left to it: its pools, slots, workspaces, storage and policies."""
     for key in raw.keys() - _EXPERIMENT.model_fields.keys():
-        if advice := advice_for_file(key):
-            raise InputError(f"unknown key `{key}`. {advice}")
+        # The flat files of other trainers have their hyperparameters at the top.
+        is_ours = any(key in (*method.model_fields, *method.aliases) for method in METHODS.values())
+        if fix := "Move it under `hyperparameters`." if is_ours else advice(key):
+            raise InputError(f"unknown key `{key}`. {fix}")
     try:
         _EXPERIMENT.model_validate(raw)
     except ValidationError as error:

@@ -1,11 +1,13 @@
 """Everything that can be found wrong with an experiment before any of it runs."""
 
 from detalign.config.combinations import check_trial
-from detalign.config.experiment import Experiment, naming
-from detalign.config.hyperparameters import Hyperparameters
-from detalign.config.master_rules import check_like_master, cluster_warnings
+from detalign.config.libraries import integration_warnings
+from detalign.config.settings import MODERN_GPU, Hardware, Settings, resolve_settings
+from detalign.config.training_args import no_effect_warnings
 from detalign.errors import InputError, suggest
-from detalign.metrics import validation_metrics
+from detalign.experiment.file import Experiment, naming
+from detalign.experiment.master_rules import check_like_master, cluster_warnings
+from detalign.methods import METHODS, Method
 
 _CLUSTER_ONLY = {
     "bind_mounts",
@@ -19,21 +21,6 @@ _CLUSTER_ONLY = {
     "slurm",
 }
 
-# Each of these changes the scale of the loss, whatever it does to the model.
-_SCALE_THE_LOSS = (
-    "dpo_beta",
-    "dpo_loss",
-    "loss_weights",
-    "sft_loss_ratio",
-    "label_smoothing",
-    "ld_alpha",
-    "use_weighting",
-    "f_divergence_type",
-    "simpo_gamma",
-    "dpop_lambda",
-    "center_rewards_coefficient",
-)
-
 
 def check_experiment(experiment: Experiment, for_cluster: bool = True) -> list[str]:
     """Raises InputError for the first fault, and returns warnings."""
@@ -45,14 +32,27 @@ def check_experiment(experiment: Experiment, for_cluster: bool = True) -> list[s
     for point in experiment.points + [corner for corner in corners if corner]:
         hp = experiment.trial(point)
         with naming(experiment.path, point):
-            check_trial(hp, experiment.slots)
-            _check_the_searcher_is_served(experiment, hp)
-        warnings += _length_warnings(experiment, hp)
+            settings = checked_settings(hp, experiment.slots, MODERN_GPU)
+            _check_searcher_metrics(experiment, hp)
+        warnings += _length_warnings(experiment, settings) + no_effect_warnings(hp.training_args)
+        warnings += integration_warnings(settings, for_cluster)
     return list(dict.fromkeys(warnings))
 
 
-def _check_the_searcher_is_served(experiment: Experiment, hp: Hyperparameters) -> None:
-    searcher, reported = experiment.searcher, validation_metrics(hp)
+def checked_settings(hp: Method, slots: int, hardware: Hardware) -> Settings:
+    """One trial's settings. Raises InputError if they cannot work."""
+    settings = resolve_settings(hp, slots, hardware)
+    check_trial(hp, settings)
+    metric, known = settings.metric_for_best_model, [name for name in hp.validation_metrics if name.startswith("eval_")]
+    if metric and metric not in known:
+        raise InputError(
+            f"`training_args.metric_for_best_model`: `{metric}` is never reported. {suggest(metric, known)}"
+        )
+    return settings
+
+
+def _check_searcher_metrics(experiment: Experiment, hp: Method) -> None:
+    searcher, reported = experiment.searcher, set(hp.validation_metrics)
     if searcher.name != "single" and not (hp.eval_fraction or hp.eval_datasets):
         raise InputError(
             f"a search compares trials by `{searcher.metric}`, which is never reported with `eval_fraction: 0`. "
@@ -72,8 +72,8 @@ def _nearest(metric: str, reported: set[str]) -> str:
     return f"Did you mean `eval_{metric}`?" if f"eval_{metric}" in reported else suggest(metric, reported)
 
 
-def _length_warnings(experiment: Experiment, hp: Hyperparameters) -> list[str]:
-    searcher, steps = experiment.searcher, hp.training_args.get("max_steps", -1)
+def _length_warnings(experiment: Experiment, settings: Settings) -> list[str]:
+    searcher, steps = experiment.searcher, settings.max_steps
     if searcher.rungs and searcher.time_metric == "batches" and steps > 0 and steps != searcher.max_time:
         return [
             f"`training_args.max_steps` is {steps}, but `searcher.max_time` is {searcher.max_time}. Make them equal."
@@ -89,15 +89,30 @@ def search_warnings(experiment: Experiment) -> list[str]:
         warnings.append(f"The searcher is `single`, so one random value is drawn for: {', '.join(axes)}.")
     if searcher.name != "single" and not axes:
         warnings.append("No hyperparameter has a search space, so all trials are the same.")
-    if searcher.metric == "eval_loss" and (scaling := [name for name in axes if name in _SCALE_THE_LOSS]):
+    scaling = [name for name in axes if name in METHODS[experiment.method].loss_scale_keys]
+    if searcher.metric == "eval_loss" and scaling:
         warnings.append(
             f"The search compares `eval_loss` across {', '.join(scaling)}, and the loss has another scale at each "
             "value. Search on `eval_accuracy`, with `smaller_is_better: false`."
         )
-    wants_small = searcher.metric.endswith("loss")
-    if searcher.metric.endswith(("loss", "accuracy", "accuracies")) and searcher.smaller_is_better != wants_small:
-        warnings.append(
-            f"The searcher takes the {'highest' if wants_small else 'lowest'} `{searcher.metric}` for the best. "
-            f"Set `smaller_is_better: {str(wants_small).lower()}`."
-        )
-    return warnings
+    return warnings + _direction_warnings(experiment)
+
+
+def _direction_warnings(experiment: Experiment) -> list[str]:
+    searcher = experiment.searcher
+    try:
+        directions = experiment.first_trial().validation_metrics
+    except InputError:  # `check` names the fault, and a report on an old run must still open
+        return []
+    if searcher.metric not in directions:
+        return []
+    better = directions[searcher.metric]
+    if better is None:
+        compares = searcher.name != "single"
+        return [f"`{searcher.metric}` does not depend on the model, so it cannot rank trials."] * compares
+    if searcher.smaller_is_better == (better == "lower"):
+        return []
+    return [
+        f"The searcher takes the {'lowest' if searcher.smaller_is_better else 'highest'} `{searcher.metric}` for the "
+        f"best. Set `smaller_is_better: {str(better == 'lower').lower()}`."
+    ]

@@ -1,4 +1,4 @@
-"""An experiment file: its method, its searcher, and the trials that it stands for."""
+"""An experiment file: its method, its searcher, and the trials that it describes."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from detalign.config.hyperparameters import METHODS, Hyperparameters, Method, parse_hyperparameters
 from detalign.config.search_space import Point, SearchSpace, parse_search_space, show_point
 from detalign.config.searcher import Searcher, parse_searcher
 from detalign.config.yaml_file import apply_overrides, read_yaml
 from detalign.errors import InputError, suggest
+from detalign.methods import METHODS, Method, parse_hyperparameters
 from detalign.secrets import redact
 
 _ENTRYPOINT = "python3 -m determined.launch.torch_distributed -- python3 -m detalign.entrypoints.dpo"
@@ -24,7 +24,7 @@ class Experiment:
     raw: dict[str, Any]
     """The file's values, overrides applied."""
     name: str
-    method: Method
+    method: str
     slots: int
     """The number of ranks of a trial."""
     seed: int
@@ -55,11 +55,11 @@ class Experiment:
         start = f"trial:{trial_id}" if trial_id else uuid
         return self.space.hparams(point) | ({"model_ckpt": start} if start else {})
 
-    def trial(self, point: Point) -> Hyperparameters:
+    def trial(self, point: Point) -> Method:
         with naming(self.path, point):
             return parse_hyperparameters(self.method, self.hparams(point))
 
-    def first_trial(self) -> Hyperparameters:
+    def first_trial(self) -> Method:
         return self.trial(self.points[0])
 
 
@@ -93,14 +93,14 @@ def experiment_from(raw: dict[str, Any], path: Path) -> Experiment:
         )
 
 
-def method_of(entrypoint: Any) -> Method:
+def method_of(entrypoint: Any) -> str:
     command = " ".join(map(str, entrypoint)) if isinstance(entrypoint, list) else str(entrypoint)
     named = re.search(r"\bdetalign\.entrypoints\.(\w+)", command)
     if not named:
         raise InputError(f"`entrypoint` names no method. Write `{_ENTRYPOINT}`, or end it in `.rm` or `.sft`.")
     if named[1] not in METHODS:
         raise InputError(f"`entrypoint` names the unknown method `{named[1]}`. {suggest(named[1], METHODS)}")
-    return cast(Method, named[1])
+    return named[1]
 
 
 def _required(raw: dict[str, Any], key: str, example: str) -> Any:

@@ -1,0 +1,26 @@
+"""The training methods, a module each. `detalign check` reads them, so none imports torch."""
+
+import importlib
+import pkgutil
+from typing import Any
+
+from pydantic import ValidationError
+
+from detalign.config.base import describe
+from detalign.errors import InputError
+from detalign.methods.base import METHODS, Method
+from detalign.secrets import redact
+
+__all__ = ["METHODS", "Method", "parse_hyperparameters"]
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")  # a subclass of Method registers itself
+
+
+def parse_hyperparameters(method: str, values: dict[str, Any]) -> Method:
+    """Types one trial's values, in which no search space is left."""
+    redact(values)  # so that no later message can quote a credential among them
+    try:
+        return METHODS[method].model_validate(values)
+    except ValidationError as error:
+        raise InputError(describe(error, "hyperparameters")) from None

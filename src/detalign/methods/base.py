@@ -1,0 +1,122 @@
+"""What the training loop needs to know about a method."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from detalign.config.hyperparameters import Hyperparameters
+from detalign.metrics import Direction, Metric, PerExampleStats
+from detalign.records import Example, Examples
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+METHODS: dict[str, type[Method]] = {}
+
+
+class Outputs(Protocol):
+    """A model's scores for a micro-batch. Each is [answers, trained tokens], except `rewards`, which is [answers]."""
+
+    @property
+    def logps(self) -> Tensor: ...
+
+    @property
+    def weights(self) -> Tensor: ...
+
+    @property
+    def top1(self) -> Tensor: ...
+
+    @property
+    def log_sum_squares(self) -> Tensor: ...
+
+    @property
+    def rewards(self) -> Tensor: ...
+
+
+class Objective(ABC):
+    """A loss for each example, and the metrics that follow from what it computed on the way."""
+
+    metrics: tuple[Metric, ...]
+    mixes_examples = False
+    """Whether an example's loss depends on the others in its micro-batch."""
+    needs_top1 = False
+    needs_log_sum_squares = False
+
+    @abstractmethod
+    def __call__(self, examples: Sequence[Example], outputs: Outputs, reference: Tensor | None) -> dict[str, Tensor]:
+        """Tensors of shape [examples]. `loss` carries the gradient, and the others are for the metrics."""
+
+    def units(self, example: Example) -> float:
+        """A step's loss is the sum of its examples' losses over the sum of their units."""
+        return 1.0
+
+    def example_stats(self, example: Example) -> dict[str, float]:
+        """Statistics for the metrics that need no model."""
+        return {}
+
+    @abstractmethod
+    def predictions(self, stats: PerExampleStats) -> dict[str, NDArray[Any]]:
+        """The columns of a checkpoint's predictions.jsonl, among them `correct`."""
+
+
+class ReferenceSync(NamedTuple):
+    every: int
+    alpha: float
+
+
+class Method(Hyperparameters):
+    """A subclass adds its own hyperparameters as fields, and names itself in `method`."""
+
+    keeps_dropout: ClassVar[bool] = False
+    headline: ClassVar[tuple[str, ...]] = ()
+    """The hyperparameters that a trial prints at its start."""
+    loss_scale_keys: ClassVar[tuple[str, ...]] = ()
+    """The hyperparameters that change the scale of the loss, so that a search cannot compare `eval_loss` over them."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        METHODS[cls.method] = cls
+
+    @classmethod
+    def explain_unknown(cls, key: str) -> str:
+        if owners := [name for name, other in METHODS.items() if key in other.model_fields]:
+            return (
+                f"It belongs to {owners[0]}, and the entrypoint is {cls.method}. Remove it, or change the entrypoint."
+            )
+        return super().explain_unknown(key)
+
+    @property
+    @abstractmethod
+    def objective(self) -> Objective: ...
+
+    @property
+    def validation_metrics(self) -> dict[str, Direction | None]:
+        """The names that a validation reports, each with the direction in which it is better."""
+        directions = {f"eval_{metric.name}": metric.better for metric in self.objective.metrics}
+        return directions | {"batches": None, "epoch": None}
+
+    def rows(self, examples: Examples, max_length: int) -> Examples:
+        """The examples as the objective takes them, from those that the data layer made for `row_kind`."""
+        return examples
+
+    @property
+    def reference(self) -> Literal["precomputed", "live", "none"]:
+        return "none"
+
+    @property
+    def reference_model(self) -> str | None:
+        """None if the reference is the starting model."""
+        return None
+
+    @property
+    def reference_sync(self) -> ReferenceSync | None:
+        return None
+
+
+def to_device(values: Sequence[float], like: Tensor) -> Tensor:
+    """An fp32 tensor on the device of `like`, copied without waiting for that device."""
+    return like.float().new_tensor(values, device="cpu").to(like.device, non_blocking=True)

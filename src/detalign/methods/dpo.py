@@ -1,0 +1,252 @@
+"""DPO and its relatives: the losses of `detalign.losses` on pairs, and KTO on single answers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from detalign.config.hyperparameters import RowKind
+from detalign.errors import suggest
+from detalign.losses import preference
+from detalign.losses.mismatch import Mismatched
+from detalign.losses.preference import Side
+from detalign.losses.table import LOSSES, Loss
+from detalign.methods.base import Method, Objective, Outputs, ReferenceSync, to_device
+from detalign.methods.pairs import PairObjective
+from detalign.metrics import LOSS, Metric, PerExampleStats, balanced_mean, mean, wins
+from detalign.records import Example, Examples
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Dpo(Method):
+    method: ClassVar = "dpo"
+    learning_rates: ClassVar = (5e-7, 5e-6)
+    headline: ClassVar = ("dpo_loss", "dpo_beta")
+    loss_scale_keys: ClassVar = (
+        "dpo_beta", "dpo_loss", "loss_weights", "sft_loss_ratio", "label_smoothing", "ld_alpha", "use_weighting",
+        "f_divergence_type", "simpo_gamma", "dpop_lambda",
+    )  # fmt: skip
+
+    dpo_beta: PositiveFloat = 0.1
+    dpo_loss: list[str] = Field(default=["sigmoid"], min_length=1)
+    loss_weights: list[float] | None = None
+    sft_loss_ratio: NonNegativeFloat = 0.0
+
+    precompute_ref_log_probs: bool = True
+    ref_model_name: str | None = None
+    reference_free: bool = False
+    sync_ref_model: bool = False
+    ref_model_mixup_alpha: float = Field(default=0.6, ge=0, le=1)
+    ref_model_sync_steps: PositiveInt = 512
+
+    label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
+    ld_alpha: float | None = Field(default=None, ge=0, le=1)
+    use_weighting: bool = False
+    f_divergence_type: str = "reverse_kl"
+    f_alpha_divergence_coef: float = 0.5
+    discopop_tau: PositiveFloat = 0.05
+    simpo_gamma: NonNegativeFloat = 0.5
+    dpop_lambda: NonNegativeFloat = 50.0
+    desirable_weight: NonNegativeFloat = 1.0
+    undesirable_weight: NonNegativeFloat = 1.0
+
+    @field_validator("dpo_loss", mode="before")
+    @classmethod
+    def _known_losses(cls, given: Any) -> Any:
+        names = given if isinstance(given, list) else [given]
+        for name in map(str, names):
+            if name not in LOSSES:
+                raise ValueError(f"unknown loss `{name}`. {suggest(name, LOSSES)}")
+        return names
+
+    @field_validator("f_divergence_type")
+    @classmethod
+    def _known_divergence(cls, name: str) -> str:
+        known = ("reverse_kl", "forward_kl", "js_divergence", "alpha_divergence")
+        if name not in known:
+            raise ValueError(f"unknown divergence `{name}`. {suggest(name, known)}")
+        return name
+
+    def _changed(self, key: str) -> bool:
+        return getattr(self, key) != type(self).model_fields[key].default
+
+    @model_validator(mode="after")
+    def _fits_the_loss(self) -> Self:
+        names = ", ".join(self.dpo_loss)
+        if self.loss_weights is not None and len(self.loss_weights) != len(self.dpo_loss):
+            raise ValueError(f"`loss_weights` needs one weight for each of: {names}.")
+        if "kto" in self.dpo_loss and (len(self.dpo_loss) > 1 or self.reference_free):
+            raise ValueError(
+                "`kto` takes unpaired rows and a reference, so it cannot be mixed. On pairs use `kto_pair`."
+            )
+        if "exo_pair" in self.dpo_loss and not self.label_smoothing:
+            raise ValueError("`exo_pair` needs `label_smoothing` above 0. Its paper uses 0.001.")
+        used = {key for loss, _ in self.losses for key in loss.settings}
+        for key in sorted({key for loss in LOSSES.values() for key in loss.settings} - used):
+            if self._changed(key):
+                users = ", ".join(name for name, loss in LOSSES.items() if key in loss.settings)
+                raise ValueError(f"`{key}` has no effect on {names}. Remove it, or set `dpo_loss` to one of: {users}.")
+        # These two redefine every term of a mix. Only the `sft` term may ignore them.
+        for key in filter(self._changed, ("f_divergence_type", "use_weighting")):
+            if others := [name for name in self.dpo_loss if name != "sft" and key not in LOSSES[name].settings]:
+                raise ValueError(f"`{key}` is not defined for {others[0]}. Remove one of the two.")
+        if self._changed("f_alpha_divergence_coef") and self.f_divergence_type != "alpha_divergence":
+            raise ValueError("`f_alpha_divergence_coef` needs `f_divergence_type: alpha_divergence`.")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_the_reference(self) -> Self:
+        for key in ("ref_model_name", "sync_ref_model"):
+            if self._changed(key) and self.reference == "none":
+                raise ValueError(f"`{key}` has no effect, since this loss uses no reference. Remove it.")
+        for key in ("ref_model_mixup_alpha", "ref_model_sync_steps"):
+            if self._changed(key) and not self.sync_ref_model:
+                raise ValueError(f"`{key}` needs `sync_ref_model: true`.")
+        if (
+            self.sync_ref_model
+            and self.precompute_ref_log_probs
+            and "precompute_ref_log_probs" in self.model_fields_set
+        ):
+            raise ValueError("`sync_ref_model` moves the reference. Set `precompute_ref_log_probs: false`.")
+        if self.sync_ref_model and self.ref_model_name:
+            raise ValueError(
+                "`sync_ref_model` mixes the policy into its own starting weights. Remove `ref_model_name`."
+            )
+        return self
+
+    @property
+    def losses(self) -> list[tuple[Loss, float]]:
+        weights = self.loss_weights or [1.0] * len(self.dpo_loss)
+        return [(LOSSES[name], weight) for name, weight in zip(self.dpo_loss, weights, strict=True)]
+
+    @property
+    def row_kind(self) -> RowKind:
+        return "unpaired" if self.dpo_loss == ["kto"] else "paired"
+
+    @property
+    def reference(self) -> Literal["precomputed", "live", "none"]:
+        if self.reference_free or not any(loss.needs_reference for loss, _ in self.losses):
+            return "none"
+        must_be_live = self.sync_ref_model or self.streaming  # a stream cannot be scored in advance
+        return "precomputed" if self.precompute_ref_log_probs and not must_be_live else "live"
+
+    @property
+    def reference_model(self) -> str | None:
+        return self.ref_model_name
+
+    @property
+    def reference_sync(self) -> ReferenceSync | None:
+        return ReferenceSync(self.ref_model_sync_steps, self.ref_model_mixup_alpha) if self.sync_ref_model else None
+
+    @property
+    def objective(self) -> Objective:
+        return Kto(self) if self.row_kind == "unpaired" else PreferenceLosses(self)
+
+    def rows(self, examples: Examples, max_length: int) -> Examples:
+        return Mismatched(examples, max_length) if self.row_kind == "unpaired" else examples
+
+
+def _sides(outputs: Outputs, reference: Tensor | None, ld_alpha: float | None) -> tuple[Side, Side]:
+    logps, weights = outputs.logps, outputs.weights
+    discounted = weights
+    if ld_alpha is not None:
+        shared = (weights > 0).sum(1).view(-1, 2).amin(1).repeat_interleave(2)
+        in_tail = shared.new_ones(weights.shape[1]).cumsum(0) > shared[:, None]
+        discounted = (weights * ld_alpha).where(in_tail, weights)
+    logp = (logps * discounted).sum(1)
+    ref_logp = logp.new_zeros(logp.shape) if reference is None else (reference * discounted).sum(1)
+    both = logp, ref_logp, (logps * weights).sum(1), weights.sum(1)
+    return Side(*(values[0::2] for values in both)), Side(*(values[1::2] for values in both))
+
+
+def _logp_accuracy(stats: PerExampleStats) -> float | None:
+    return mean(wins(stats["chosen_mean_logp"], stats["rejected_mean_logp"]))
+
+
+class PreferenceLosses(PairObjective):
+    """The weighted sum of the losses in `dpo_loss`."""
+
+    metrics = (
+        *PairObjective.metrics,
+        Metric("logps/chosen", "higher", lambda s: mean(s["chosen_logp"])),
+        Metric("logps/rejected", "lower", lambda s: mean(s["rejected_logp"])),
+        Metric("logp_accuracy", "higher", _logp_accuracy, in_training=False),
+    )
+
+    def __init__(self, hp: Dpo) -> None:
+        self.hp = hp
+        self.mixes_examples = any(loss.mixes_examples for loss, _ in hp.losses)
+        self.needs_log_sum_squares = hp.use_weighting
+        rewards = [loss.reward for loss, _ in hp.losses]
+        self._reward = "logratio" if "logratio" in rewards else rewards[0]
+
+    def __call__(self, examples: Sequence[Example], outputs: Outputs, reference: Tensor | None) -> dict[str, Tensor]:
+        hp = self.hp
+        chosen, rejected = _sides(outputs, reference, hp.ld_alpha)
+        first, *others = (weight * loss.function(chosen, rejected, hp) for loss, weight in hp.losses if loss.function)
+        total = sum(others, first)
+        if hp.use_weighting:  # WPO, arXiv 2406.11827: pairs that the policy would write itself weigh more
+            aligned = ((outputs.logps.detach() - outputs.log_sum_squares) * outputs.weights).sum(1)
+            total = total * (aligned / outputs.weights.sum(1)).view(-1, 2).sum(1).exp()
+        stats = {"loss": total - hp.sft_loss_ratio * chosen.mean_logp}
+        for name, side in (("chosen", chosen), ("rejected", rejected)):
+            stats[name] = hp.dpo_beta * getattr(side, self._reward)
+            stats |= {f"{name}_logp": side.logp, f"{name}_mean_logp": side.mean_logp}
+        return stats
+
+
+def _mean_of_label(stats: PerExampleStats, name: str, label: int) -> float | None:
+    return mean(stats[name][stats["label"] == label])
+
+
+def _margin_between_labels(stats: PerExampleStats) -> float | None:
+    desirable, undesirable = (_mean_of_label(stats, "reward", label) for label in (1, 0))
+    return None if desirable is None or undesirable is None else desirable - undesirable
+
+
+def _sign_matches_label(stats: PerExampleStats) -> NDArray[np.float64]:
+    return wins(np.where(stats["label"], stats["reward"], -stats["reward"]), 0)
+
+
+def _balanced_over_labels(stats: PerExampleStats) -> float | None:
+    return balanced_mean(_sign_matches_label(stats), stats["label"] == 1, stats["label"] == 0)
+
+
+class Kto(Objective):
+    """Each example's second answer was written for another prompt, and serves only to estimate the KL."""
+
+    mixes_examples = True
+    metrics = (
+        LOSS,
+        Metric("rewards/chosen", "higher", lambda s: _mean_of_label(s, "reward", 1)),
+        Metric("rewards/rejected", "lower", lambda s: _mean_of_label(s, "reward", 0)),
+        Metric("rewards/margins", "higher", _margin_between_labels),
+        Metric("logps/chosen", "higher", lambda s: _mean_of_label(s, "logp", 1)),
+        Metric("logps/rejected", "lower", lambda s: _mean_of_label(s, "logp", 0)),
+        Metric("accuracy", "higher", lambda s: mean(_sign_matches_label(s)), in_training=False),
+        Metric("balanced_accuracy", "higher", _balanced_over_labels, in_training=False),
+    )
+
+    def __init__(self, hp: Dpo) -> None:
+        self.hp = hp
+
+    def __call__(self, examples: Sequence[Example], outputs: Outputs, reference: Tensor | None) -> dict[str, Tensor]:
+        hp = self.hp
+        own, mismatched = _sides(outputs, reference, ld_alpha=None)
+        label = to_device([bool(example.label) for example in examples], own.logp)
+        kl = mismatched.logratio.detach().mean()
+        if_desirable = preference.kto(own.logratio, kl, hp, desirable=True) - hp.sft_loss_ratio * own.mean_logp
+        loss = if_desirable.where(label > 0, preference.kto(own.logratio, kl, hp, desirable=False))
+        return {"loss": loss, "reward": hp.dpo_beta * own.logratio, "logp": own.logp, "label": label}
+
+    def example_stats(self, example: Example) -> dict[str, float]:
+        return {"tokens": len(example.answers[0].ids)}
+
+    def predictions(self, stats: PerExampleStats) -> dict[str, NDArray[Any]]:
+        return {"correct": _sign_matches_label(stats), "loss": stats["loss"], "tokens": stats["tokens"]}

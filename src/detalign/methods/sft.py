@@ -1,0 +1,74 @@
+"""Supervised fine-tuning."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import model_validator
+
+from detalign.config.hyperparameters import RowKind
+from detalign.config.sections import DataCollator
+from detalign.methods.base import Method, Objective, Outputs
+from detalign.metrics import LOSS, Metric, PerExampleStats
+from detalign.records import Example
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Sft(Method):
+    method: ClassVar = "sft"
+    learning_rates: ClassVar = (2e-5, 2e-4)
+    adds_chat_tokens: ClassVar = True
+    keeps_dropout: ClassVar = True
+    headline: ClassVar = ("train_on",)
+
+    train_on: Literal["assistant", "last_assistant", "all"] = "assistant"
+    data_collator: DataCollator | None = None
+
+    @model_validator(mode="after")
+    def _collator_means_train_on(self) -> Self:
+        only_completions = self.data_collator and self.data_collator.on_completions_only
+        if only_completions is None:
+            return self
+        if "train_on" not in self.model_fields_set:
+            self.train_on = "assistant" if only_completions else "all"
+        elif only_completions == (self.train_on == "all"):
+            raise ValueError("`train_on` contradicts `data_collator.on_completions_only`. Keep one of them.")
+        return self
+
+    @property
+    def row_kind(self) -> RowKind:
+        return "supervised"
+
+    @property
+    def objective(self) -> Objective:
+        return CrossEntropy()
+
+
+def _token_accuracy(stats: PerExampleStats) -> float:
+    return float(stats["correct_tokens"].sum(dtype=np.float64) / stats["tokens"].sum(dtype=np.float64))
+
+
+class CrossEntropy(Objective):
+    """A mean over the step's trained tokens."""
+
+    needs_top1 = True
+    metrics = (LOSS, Metric("accuracy", "higher", _token_accuracy, in_training=False))
+
+    def units(self, example: Example) -> float:
+        return float(example.answers[0].weights.sum(dtype=np.float64))
+
+    def __call__(self, examples: Sequence[Example], outputs: Outputs, reference: Tensor | None) -> dict[str, Tensor]:
+        return {
+            "loss": -(outputs.logps * outputs.weights).sum(1),
+            "correct_tokens": outputs.top1.sum(1),
+            "tokens": (outputs.weights > 0).sum(1),
+        }
+
+    def predictions(self, stats: PerExampleStats) -> dict[str, NDArray[Any]]:
+        tokens = stats["tokens"].astype(int)
+        return {"correct": stats["correct_tokens"] / tokens, "loss": stats["loss"] / stats["units"], "tokens": tokens}

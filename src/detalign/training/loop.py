@@ -1,0 +1,75 @@
+"""The training loop of every method."""
+
+from dataclasses import dataclass
+
+from detalign.errors import DetalignError, DivergedError
+from detalign.runtime.protocol import Runtime, Stop
+from detalign.training.checkpointer import Checkpointer
+from detalign.training.reporting import Reporter
+from detalign.training.schedule import Schedule
+from detalign.training.state import TrainingState
+from detalign.training.steps import StepSource
+from detalign.training.update import Updater, average
+from detalign.training.validation import Validator
+
+
+@dataclass(frozen=True)
+class TrainingLoop:
+    state: TrainingState
+    schedule: Schedule
+    source: StepSource
+    updater: Updater
+    validator: Validator
+    checkpointer: Checkpointer
+    reporter: Reporter
+    runtime: Runtime
+    keeps_best: bool
+    """Whether the best step, and not the last, becomes the trial's model."""
+
+    def run(self) -> Stop | None:
+        """Trains on every rank until the last step, or until the runtime asks for a stop, which it returns."""
+        state, schedule, stop = self.state, self.schedule, None
+        try:
+            if state.validation_pending:
+                stop = self._validate_and_save()
+            elif state.step == 0 and 0 in schedule.validate_at:
+                self.reporter.log("validation", 0, self.validator.validate(state))
+            steps = self.source.steps_after(state.step, state.stream_positions)
+            while state.step < schedule.steps and not stop:
+                step = next(steps)
+                state.unlogged.append(self.updater.update(step, state.step + 1))
+                state.step, state.stream_positions = state.step + 1, step.position
+                if state.step in schedule.log_at:
+                    self.reporter.log("training", state.step, average(state.unlogged))
+                    state.unlogged = []
+                self.checkpointer.uploader.raise_if_failed()
+                stop = self._validate_and_save()
+        finally:
+            self.checkpointer.uploader.wait()  # a step that fails must not lose the checkpoint before it
+        return stop
+
+    def _validate_and_save(self) -> Stop | None:
+        state, schedule = self.state, self.schedule
+        is_last, saved_before = state.step >= schedule.steps, state.validation_pending
+        if state.step in schedule.validate_at or saved_before:
+            self._validate()
+        self.reporter.progress(state.step)
+        stop = self.runtime.should_stop(state.step)
+        is_result = is_last or stop == "stopped" or (self.keeps_best and state.step == state.best_step)
+        if state.step in schedule.save_at or is_result or stop or saved_before:
+            self.checkpointer.save(state, is_result)
+        return None if is_last else stop
+
+    def _validate(self) -> None:
+        state = self.state
+        try:
+            metrics = self.validator.validate(state)
+        except DivergedError:
+            raise
+        except DetalignError:  # the step itself is good, so a restart need only validate it
+            state.validation_pending = True
+            self.checkpointer.save(state, is_result=True)
+            raise
+        state.validation_pending = False
+        self.reporter.log("validation", state.step, metrics)
+        self.updater.engine.after_validation(metrics)

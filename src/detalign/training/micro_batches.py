@@ -1,0 +1,124 @@
+"""Takes micro-batches through the policy, the reference and the objective, for training and for validation."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from detalign import metrics
+from detalign.config.hyperparameters import Hyperparameters
+from detalign.errors import DivergedError
+from detalign.methods.base import Objective, to_device
+from detalign.metrics import PerExampleStats
+from detalign.models.head import Head
+from detalign.models.scorer import Scorer
+from detalign.models.scoring import CHUNK, my_micro_batches
+from detalign.packing import planning
+from detalign.packing.batch import Batch
+from detalign.records import Example, Examples
+from detalign.reference.provider import Reference
+
+_ROWS_NAMED = 8
+
+
+def router_coefficient(hp: Hyperparameters, config: Any) -> float:
+    config = config.get_text_config()
+    if not hasattr(config, "output_router_logits"):
+        return 0.0
+    return getattr(config, "router_aux_loss_coef", 0.0) if hp.router_aux_loss_coef is None else hp.router_aux_loss_coef
+
+
+@dataclass(frozen=True)
+class MicroBatchResult:
+    indices: list[int]
+    examples: list[Example]
+    batch: Batch
+    stats: dict[str, Tensor]
+    """They stay on the device until the step is over, so that nothing waits for them."""
+
+    def detached(self) -> "MicroBatchResult":
+        return replace(self, stats={name: values.detach() for name, values in self.stats.items()})
+
+
+@dataclass(frozen=True)
+class MicroBatchRunner:
+    scorer: Scorer
+    objective: Objective
+    reference: Reference
+    router_coefficient: float
+    batch_size: int
+    eval_batch_size: int
+    max_tokens: int | None
+    scoring_budget: int
+
+    def plan(self, examples: Sequence[Example], size: int, budget: int | None) -> list[planning.MicroBatch]:
+        """This rank's micro-batches. A loss that mixes examples is defined by `size`, so no budget regroups them."""
+        if budget and not self.objective.mixes_examples:
+            return my_micro_batches(self.scorer, examples, budget)
+        placement = self.scorer.placement
+        return planning.share_of(
+            planning.by_count(len(examples), size), examples, placement.data_rank, placement.data_ranks
+        )
+
+    def run(self, indices: list[int], examples: list[Example], training: bool) -> MicroBatchResult:
+        batch = self.scorer.batch(examples)
+        scores = self.reference.train if training else self.reference.eval
+        reference = scores(indices, examples, batch) if scores else None
+        head = Head(
+            top1=self.objective.needs_top1 and not training, log_sum_squares=self.objective.needs_log_sum_squares
+        )
+        outputs = self.scorer(batch, head, router_loss=training and self.router_coefficient > 0)
+        stats = self.objective(examples, outputs, reference)
+        if outputs.router_loss is not None:
+            units = to_device([self.objective.units(example) for example in examples], stats["loss"])
+            stats["loss"] = stats["loss"] + self.router_coefficient * outputs.router_loss * units
+        return MicroBatchResult(indices, examples, batch, stats)
+
+    def to_host(self, results: Sequence[MicroBatchResult], scalar: Any = 0.0) -> tuple[PerExampleStats, float]:
+        """These results' statistics, and one more number that may lie on the device, in a single transfer."""
+        if not results:
+            return {}, float(scalar)
+        names = list(results[0].stats)
+        table = torch.cat([torch.stack([r.stats[name].detach().float() for name in names]) for r in results], 1)
+        if isinstance(scalar, Tensor) and scalar.device == table.device:
+            values = torch.cat([table.flatten(), scalar.float().view(1)]).cpu().numpy()
+            columns, scalar = values[:-1].reshape(table.shape), values[-1]
+        else:
+            columns = table.cpu().numpy()
+        stats: dict[str, NDArray[Any]] = dict(zip(names, columns, strict=True))
+        rows = [
+            {"index": index, "units": self.objective.units(example), **self.objective.example_stats(example)}
+            for result in results
+            for index, example in zip(result.indices, result.examples, strict=True)
+        ]
+        return stats | {name: np.array([row[name] for row in rows]) for name in rows[0]}, float(scalar)
+
+    def validate(self, held_out: Examples) -> PerExampleStats:
+        """Every example's statistics, once and in order, on every rank.
+
+        The micro-batches are those of the reference pass, so a policy that has not moved ties exactly.
+        """
+        placement = self.scorer.placement
+        size = len(held_out) if self.objective.mixes_examples else CHUNK * placement.data_ranks
+        parts = []
+        with self.scorer.evaluating():
+            for start in range(0, len(held_out), size):
+                chunk = [held_out[index] for index in range(start, min(start + size, len(held_out)))]
+                results = []
+                for members, counts in self.plan(chunk, self.eval_batch_size, self.scoring_budget):
+                    result = self.run([start + at for at in members], [chunk[at] for at in members], training=False)
+                    results += [result] * counts
+                parts.append(self.to_host(results)[0])
+        stats = metrics.concatenate(placement.gather(metrics.concatenate(parts)))
+        order = np.argsort(stats["index"])
+        return {name: values[order] for name, values in stats.items()}
+
+
+def require_finite(stats: PerExampleStats, examples: Examples | Mapping[int, Example], what: str, step: int) -> None:
+    if broken := [examples[int(index)].origin for index in stats["index"][~np.isfinite(stats["loss"])]]:
+        more = f" and {len(broken) - _ROWS_NAMED} more" if len(broken) > _ROWS_NAMED else ""
+        raise DivergedError(f"The {what} is not finite at step {step}, on {', '.join(broken[:_ROWS_NAMED])}{more}.")

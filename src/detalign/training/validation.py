@@ -1,0 +1,119 @@
+"""A step's validation: every evaluator adds its metrics to one report, and the best step is chosen from that."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from detalign import metrics
+from detalign.config.settings import Settings
+from detalign.methods import Method
+from detalign.metrics import PerExampleStats
+from detalign.records import Examples
+from detalign.runtime.protocol import Goal
+from detalign.training.artifacts import FORMAT, Artifacts
+from detalign.training.micro_batches import MicroBatchRunner, require_finite
+from detalign.training.state import TrainingState
+
+_WORST_PAIRS = 20
+
+
+@dataclass(frozen=True)
+class BestBy:
+    """The metric that makes a step the best."""
+
+    metric: str
+    smaller_is_better: bool
+
+    @classmethod
+    def of(cls, hp: Method, settings: Settings, goal: Goal) -> "BestBy":
+        """`metric_for_best_model`, or else the searcher's metric."""
+        if metric := settings.metric_for_best_model:
+            greater = settings.greater_is_better
+            return cls(metric, hp.validation_metrics[metric] == "lower" if greater is None else not greater)
+        known = goal.metric in hp.validation_metrics and goal.metric != "epoch"
+        return cls(goal.metric, goal.smaller_is_better) if known else cls("eval_loss", True)
+
+
+@dataclass
+class Validation:
+    """One step's validation, as far as the evaluators before have filled it in."""
+
+    step: int
+    best_by: BestBy
+    best_so_far: float | None
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The same on every rank. Each name is among the method's `validation_metrics`, which gives its direction."""
+    files: dict[str, str] = field(default_factory=dict)
+    """Text files for the artifacts of this and later checkpoints. Only rank 0's are read."""
+
+    @property
+    def is_best(self) -> bool:
+        """The first of equally good steps is the best. The starting model has no checkpoint, and is never the best."""
+        value, best = self.metrics.get(self.best_by.metric), self.best_so_far
+        if value is None or self.step == 0:
+            return False
+        return best is None or (value < best if self.best_by.smaller_is_better else value > best)
+
+
+class Evaluator(Protocol):
+    def evaluate(self, validation: Validation) -> None:
+        """Called on every rank at each validation, to which it adds its metrics and files, or nothing.
+
+        If it raises a DetalignError, it must do so on every rank. The step is then saved, and a restart validates it.
+        """
+
+
+@dataclass(frozen=True)
+class Validator:
+    evaluators: Sequence[Evaluator]
+    best_by: BestBy
+    artifacts: Artifacts
+
+    def validate(self, state: TrainingState) -> dict[str, float]:
+        validation = Validation(state.step, self.best_by, state.best_value)
+        try:
+            for evaluator in self.evaluators:
+                evaluator.evaluate(validation)
+        finally:
+            self.artifacts.files |= validation.files
+        if validation.is_best:
+            state.best_step, state.best_value = state.step, validation.metrics[self.best_by.metric]
+        return validation.metrics
+
+
+@dataclass(frozen=True)
+class HeldOutEvaluator:
+    """The method's own loss and metrics on the held-out examples."""
+
+    runner: MicroBatchRunner
+    held_out: Examples
+    tokenizer: Any
+    paired: bool
+
+    def evaluate(self, validation: Validation) -> None:
+        stats = self.runner.validate(self.held_out)
+        require_finite(stats, self.held_out, "held-out loss", validation.step)
+        validation.metrics |= metrics.held_out_metrics(self.runner.objective.metrics, stats)
+        lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in self._predictions(stats))
+        validation.files["predictions.jsonl"] = "".join(lines)
+        if self.paired:
+            worst = {"format": FORMAT, "pairs": self._worst_pairs(stats)}
+            validation.files["worst.json"] = json.dumps(worst, indent=2, ensure_ascii=False) + "\n"
+
+    def _predictions(self, stats: PerExampleStats) -> list[dict[str, Any]]:
+        columns = {"index": stats["index"]} | self.runner.objective.predictions(stats)
+        rows = zip(*(values.tolist() for values in columns.values()), strict=True)
+        return [dict(zip(columns, row, strict=True)) | {"origin": self.held_out[row[0]].origin} for row in rows]
+
+    def _worst_pairs(self, stats: PerExampleStats) -> list[dict[str, Any]]:
+        margins = stats["chosen"] - stats["rejected"]
+        pairs = []
+        for index in np.argsort(margins, kind="stable")[:_WORST_PAIRS].tolist():
+            example = self.held_out[index]
+            texts = (self.tokenizer.decode(ids.tolist()) for ids in (example.prompt, *(a.ids for a in example.answers)))
+            named = dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))
+            pairs.append({"origin": example.origin, **named, "margin": float(margins[index])})
+        return pairs

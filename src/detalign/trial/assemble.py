@@ -1,0 +1,158 @@
+"""Loads a trial's models, and builds the parts of its training loop."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from detalign.models.forward import compile_layers
+from detalign.models.probe import choose_layout
+from detalign.models.scorer import Scorer
+from detalign.records import ExampleStream
+from detalign.reference import agreement
+from detalign.reference.provider import Reference
+from detalign.reports.wandb_run import WandbRun
+from detalign.runtime.protocol import Runtime
+from detalign.storage.checkpoint.manifest import Manifest
+from detalign.terminal import notice, progress_bar
+from detalign.training.artifacts import FOLDER, Artifacts
+from detalign.training.checkpointer import Checkpointer, CheckpointPart
+from detalign.training.engine import Engine, make_engine
+from detalign.training.loop import TrainingLoop
+from detalign.training.micro_batches import MicroBatchRunner, router_coefficient
+from detalign.training.reporting import Integrations, MetricLogger, Reporter
+from detalign.training.samples import Samples, sample_prompts
+from detalign.training.saving import ModelFiles
+from detalign.training.state import TrainingState
+from detalign.training.update import Updater
+from detalign.training.validation import BestBy, Evaluator, HeldOutEvaluator, Validator
+from detalign.trial.setup import Setup
+
+
+@dataclass(frozen=True)
+class Parts:
+    updater: Updater
+    validator: Validator
+    checkpointer: Checkpointer
+    artifacts: Artifacts
+    samples: Samples
+
+
+def assemble(setup: Setup, runtime: Runtime, manifest: Manifest, resumed: Path | None, wandb: WandbRun | None) -> Parts:
+    """`manifest` is what this attempt's checkpoints will say. Afterwards `resumed` is no longer read."""
+    hp, settings, inputs = setup.hp, setup.settings, setup.inputs
+    engine, scorer, reference = _load_models(setup, runtime, resumed)
+    runner = MicroBatchRunner(
+        scorer,
+        hp.objective,
+        reference,
+        router_coefficient(hp, inputs.config),
+        settings.per_device_train_batch_size,
+        settings.per_device_eval_batch_size,
+        hp.max_tokens_per_batch,
+        setup.scoring_budget,
+    )
+    artifacts = _artifacts(setup, scorer, reference)
+    prompts = sample_prompts(inputs.held_out, 0 if hp.is_reward_model else hp.samples, inputs.tokenizer)
+    samples = Samples(engine.policy, scorer, inputs.tokenizer, prompts, hp.sample_max_new_tokens)
+    evaluators: list[Evaluator] = []
+    if len(inputs.held_out):
+        evaluators.append(HeldOutEvaluator(runner, inputs.held_out, inputs.tokenizer, hp.row_kind == "paired"))
+
+    multimodal = inputs.config.get_text_config() is not inputs.config
+    model = ModelFiles(
+        engine.policy, inputs.tokenizer, setup.placement, setup.factory.processor_files() if multimodal else []
+    )
+    saved: list[CheckpointPart | None] = [
+        model,
+        engine,
+        reference.moving,
+        artifacts,
+        samples,
+        _ToWandb(wandb) if wandb else None,
+    ]
+    checkpointer = Checkpointer(
+        engine.policy, [part for part in saved if part], runtime, manifest, settings.save_total_limit
+    )
+    if resumed:
+        artifacts.load(resumed)
+        samples.load(resumed)
+    else:
+        _check_reference(setup, scorer, reference)
+        samples.answer_before_training()
+    if settings.torch_compile:
+        compile_layers(engine.policy, settings.torch_compile_backend, settings.torch_compile_mode)
+    validator = Validator(evaluators, BestBy.of(hp, settings, runtime.info.goal), artifacts)
+    return Parts(Updater(engine, runner, settings), validator, checkpointer, artifacts, samples)
+
+
+@contextlib.contextmanager
+def training_loop(
+    setup: Setup, parts: Parts, state: TrainingState, runtime: Runtime, wandb: WandbRun | None
+) -> Iterator[TrainingLoop]:
+    """With its progress bar and its integrations open."""
+    schedule = setup.schedule
+    with contextlib.ExitStack() as stack:
+        loggers: list[MetricLogger] = [wandb] if wandb else []
+        if setup.arguments.report_to:
+            integrations = Integrations(setup.arguments, parts.updater.engine, setup.inputs.tokenizer, state.step)
+            loggers.append(stack.enter_context(integrations))
+        advance = stack.enter_context(progress_bar("Training", schedule.steps, state.step))
+        yield TrainingLoop(
+            state,
+            schedule,
+            setup.inputs.steps,
+            parts.updater,
+            parts.validator,
+            parts.checkpointer,
+            Reporter(runtime, schedule, loggers, advance),
+            runtime,
+            keeps_best=setup.settings.load_best_model_at_end,
+        )
+
+
+def _load_models(setup: Setup, runtime: Runtime, resumed: Path | None) -> tuple[Engine, Scorer, Reference]:
+    references = setup.references(should_stop=lambda: runtime.should_stop(0))
+    policy, reference = references.load_models(resumed)
+    engine = make_engine(policy, setup.hp, setup.settings, setup.arguments)
+    if resumed:
+        engine.load(resumed)
+        if reference and reference.moving:
+            reference.moving.load(resumed)
+    scorer = Scorer(engine.model, setup.placement)
+    choose_layout(scorer, setup.hp.packing, setup.inputs.max_length, training=True)
+    return engine, scorer, reference or references.from_policy(policy, scorer)
+
+
+def _artifacts(setup: Setup, scorer: Scorer, reference: Reference) -> Artifacts:
+    layout = "packed" if scorer.layout.packed else "padded"
+    notice(f"Layout: {layout}. Reference: {reference.kind}.")
+    fell_back = layout == "padded" and setup.hp.packing
+    trial = {
+        "method": setup.hp.method,
+        "reference": reference.kind,
+        "settings": setup.recorded_settings(),
+        "warnings": ["This model cannot be packed exactly, so it trained padded."] if fell_back else [],
+        "layout": layout,
+    }
+    return Artifacts(trial, setup.inputs.prepared.report.as_json(), setup.placement)
+
+
+def _check_reference(setup: Setup, scorer: Scorer, reference: Reference) -> None:
+    inputs = setup.inputs
+    if reference.train and setup.reference_source is inputs.source:
+        train = inputs.train
+        examples: Any = next(inputs.steps.steps_after(0, None)).examples if isinstance(train, ExampleStream) else train
+        agreement.check_agreement(scorer, reference.train, examples)
+
+
+@dataclass(frozen=True)
+class _ToWandb:
+    """Logs the tables of a checkpoint that may be the result. It comes after the parts that write them."""
+
+    run: WandbRun
+
+    def save(self, folder: Path, is_result: bool) -> None:
+        if is_result:
+            self.run.log_artifacts(folder / FOLDER)

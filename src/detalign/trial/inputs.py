@@ -1,0 +1,117 @@
+"""A trial's model files, tokenizer and examples. Training and `detalign data` get them in the same way."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import transformers
+
+from detalign import sources
+from detalign.config.settings import Settings
+from detalign.data.prepare import PreparedData, model_limit, prepare
+from detalign.data.tokenize.tokenizer import load_tokenizer
+from detalign.distributed import ranks
+from detalign.distributed.placement import Placement
+from detalign.errors import InputError
+from detalign.fit.report import Fit, estimate_fit
+from detalign.methods import Method
+from detalign.models.load import load_config
+from detalign.records import Examples, ExampleStream
+from detalign.sources import ModelSource
+from detalign.training.steps import EpochSteps, StepSource, StreamedSteps
+
+_EXAMPLES_TO_LOOK_AT = 64
+
+
+@dataclass(frozen=True)
+class Inputs:
+    source: ModelSource
+    config: Any
+    tokenizer: Any
+    max_length: int
+    prepared: PreparedData
+    train: Examples | ExampleStream
+    held_out: Examples
+    steps: StepSource
+    learns_tokens: bool
+    """Whether the data has tokens that the model never learnt, so that an adapter must train the embeddings too."""
+
+    def fit(self, hp: Method, settings: Settings, device_memory: float | None = None) -> Fit:
+        adapter = bool(self.source.adapter)
+        return estimate_fit(
+            hp, settings, self.config, self.train, self.max_length, device_memory, adapter, self.learns_tokens
+        )
+
+
+def read_inputs(
+    hp: Method, settings: Settings, placement: Placement, day: str | None = None, need_weights: bool = True
+) -> Inputs:
+    """All ranks must call it. `day` is the date that a chat template takes for today."""
+    source = _starting_source(hp, need_weights)
+    config = load_config(source, hp.model_kwargs)
+    if placement.sequence_group:
+        placement.sequence_group.check_heads(config.get_text_config().num_attention_heads)
+    tokenizer = load_tokenizer(hp, source)
+    limit = model_limit(config)
+    prepared = ranks.local_rank_zero_first(lambda: prepare(hp, tokenizer, limit, day))
+    if len(set(ranks.gather((prepared.train.fingerprint, prepared.eval.fingerprint)))) > 1:
+        raise InputError("The nodes of this trial read different data or tokenizers. Give all of them the same files.")
+
+    max_length, train = hp.length_limit(limit), prepared.train
+    steps: StepSource
+    if isinstance(train, ExampleStream):
+        steps = StreamedSteps(train, settings.step_size, settings.data_seed, settings.max_steps, placement, max_length)
+    else:
+        train = hp.rows(train, max_length)
+        seed = settings.data_seed if hp.shuffle else None
+        steps = EpochSteps(train, settings.step_size, seed, settings.dataloader_drop_last)
+    learns_tokens = bool(hp.lora) and _has_unlearnt_tokens(hp, source, tokenizer, steps)
+    held_out = hp.rows(prepared.eval, max_length)
+    return Inputs(source, config, tokenizer, max_length, prepared, train, held_out, steps, learns_tokens)
+
+
+def reference_source(hp: Method, inputs: Inputs) -> ModelSource:
+    if not hp.reference_model:
+        return inputs.source
+    name = hp.reference_model
+    source = ranks.local_rank_zero_first(lambda: sources.resolve(name, hp.cache))
+    theirs, ours = _published_tokenizer(source, hp).get_vocab(), inputs.tokenizer.get_vocab()
+    if any(ours.get(token, index) != index for token, index in theirs.items()):
+        raise InputError(
+            f"`ref_model_name`: {name} has another vocabulary than {hp.model}, so their log-probs cannot be compared. "
+            "Name a model with the same tokenizer."
+        )
+    return source
+
+
+def _starting_source(hp: Method, need_weights: bool) -> ModelSource:
+    adapter = hp.lora.adapter if hp.lora else None
+    name, base = (adapter, hp.model) if adapter else (hp.model, None)
+    revision = hp.model_kwargs.revision
+    source = ranks.local_rank_zero_first(lambda: sources.resolve(name, hp.cache, revision, base, need_weights))
+    if adapter and not source.adapter:
+        raise InputError(f"`lora.adapter`: {adapter} holds full weights. Name it in `model_ckpt` instead.")
+    return source
+
+
+def _published_tokenizer(source: ModelSource, hp: Method) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(
+        source.tokenizer, revision=source.tokenizer_revision, trust_remote_code=hp.model_kwargs.trust_remote_code
+    )
+
+
+def _has_unlearnt_tokens(hp: Method, source: ModelSource, tokenizer: Any, steps: StepSource) -> bool:
+    """A base model's vocabulary often has chat tokens already, with embeddings that no training has touched."""
+    published = _published_tokenizer(source, hp)
+    unlearnt = set(range(len(published), len(tokenizer)))
+    if hp.chat_tokens and unlearnt & set(tokenizer.convert_tokens_to_ids(hp.chat_tokens.special_tokens)):
+        return True
+    if not published.chat_template:
+        unlearnt |= published.added_tokens_decoder.keys() - {published.bos_token_id, published.eos_token_id}
+    if not unlearnt:
+        return False
+    examples = (example for step in steps.steps_after(0, None) for example in step.examples)
+    looked_at = itertools.islice(examples, _EXAMPLES_TO_LOOK_AT)
+    ids = np.concatenate([part for example in looked_at for part in (example.prompt, example.answers[0].ids)])
+    return bool(np.isin(ids, list(unlearnt)).any())
