@@ -1,6 +1,7 @@
 """What a released detalign wrote must keep opening. Each folder here is a real run, written once by write_run.py."""
 
 import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -48,3 +49,24 @@ def test_its_checkpoint_resumes_to_the_model_that_it_reached_then(run):
     detalign("run", "run.yaml", "--output", "run")
     assert (trial.checkpoint(1) / manifest.MANIFEST).stat().st_mtime_ns == saved_at  # so it did not start again
     torch.testing.assert_close(load_file(trial.model / "model.safetensors"), expected)
+
+
+@pytest.mark.parametrize("archive", sorted(Path(__file__).parent.glob("format-*/half-done/*")), ids=lambda p: p.name)
+def test_a_run_left_half_done_resumes_to_the_weights_that_its_release_reached(archive, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(archive.parents[1], tmp_path / "stored", ignore=shutil.ignore_patterns("run*")))
+    with tarfile.open(archive) as files:
+        files.extractall(filter="data")
+    run, expected = run_folder.RunFolder(Path("run")), read_json(Path("expected/summary.json"))
+    [trial] = (trial for trial in run.trials().values() if not trial.is_finished())
+    [halfway] = trial.checkpoint_steps()
+    saved_at = (trial.checkpoint(halfway) / manifest.MANIFEST).stat().st_mtime_ns
+    detalign("run", "run.yaml", "--output", "run")
+    assert (trial.checkpoint(halfway) / manifest.MANIFEST).stat().st_mtime_ns == saved_at  # so it did not start again
+
+    summary = run.read_summary()
+    assert summary["best_trial"] == expected["best_trial"]
+    for found, then in zip(summary["trials"], expected["trials"], strict=True):
+        assert (found["state"], found["steps"]) == (then["state"], then["steps"])
+        assert found["metrics"]["eval_loss"] == pytest.approx(then["metrics"]["eval_loss"], rel=1e-4)
+        [file] = run.trial(found["id"]).model.glob("*.safetensors")
+        torch.testing.assert_close(load_file(file), load_file(f"expected/{found['id']}.safetensors"))
