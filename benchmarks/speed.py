@@ -10,6 +10,7 @@ import argparse
 import itertools
 import json
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -48,6 +49,8 @@ def sides(options: argparse.Namespace) -> dict[str, tuple[str, int, dict[str, An
         "trl-batch-1": ("trl", 1, {}),
         "trl-grouped": ("trl", batch, {"train_sampling_strategy": "group_by_length"}),
     }
+    if options.checkout:
+        every["checkout"] = ("checkout", batch, {})
     if options.method == "sft":
         every["trl-packing"] = ("trl", 1, {"packing": True})
     return {name: every[name] for name in options.sides or every}
@@ -127,13 +130,16 @@ def useful_flops(config: Any, examples: list[Example], options: argparse.Namespa
     return total
 
 
-def measure(job: dict[str, Any], folder: Path, rates: Iterator[float]) -> dict[str, float] | None:
+def measure(job: dict[str, Any], folder: Path, rates: Iterator[float], checkout: Path) -> dict[str, float] | None:
     """A shared machine's speed drifts by the minute, so on one thread it is sampled while the side runs."""
     folder.mkdir()
     (folder / "job.json").write_text(json.dumps(job))
-    command = [sys.executable, str(Path(__file__).with_name("speed_side.py")), str(folder / "job.json")]
+    command = [sys.executable, str(checkout / "benchmarks" / "speed_side.py"), str(folder / "job.json")]
+    environment = os.environ | {"PYTHONPATH": str(checkout / "src")}
     sampled = [next(rates)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as side:
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    ) as side:
         while side.returncode is None:
             try:
                 _, errors = side.communicate(timeout=3 if ONE_THREAD else None)
@@ -161,6 +167,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--step", type=int, default=8, help="examples an optimizer step")
     parser.add_argument("--budget", type=int, default=16384 if CUDA else 2048, help="max_tokens_per_batch")
+    parser.add_argument("--checkout", type=Path, help="of another detalign, which becomes the side `checkout`")
     parser.add_argument("--sides", nargs="+")
     return parser.parse_args()
 
@@ -192,7 +199,8 @@ def main(options: argparse.Namespace, folder: Path) -> None:
         args |= {"save_strategy": "steps", "save_steps": 10**6, "torch_compile": options.compile}
         job = {"side": side, "model": model, "data": str(data), "args": args, "settings": settings}
         job |= {"method": options.method, "max_length": options.max_length, "lora": options.lora}
-        if result := measure(job, folder / name, rates):
+        checkout = options.checkout if side == "checkout" else Path(__file__).parents[1]
+        if result := measure(job, folder / name, rates, checkout):
             results[name] = result
             cells = f"{len(sample) / result['training']:.3f} | {limit / result['training']:.0%}"
             times = " | ".join(f"{result[part]:.1f}" for part in ("reference", "start_up", "saving", "storing"))
@@ -202,7 +210,7 @@ def main(options: argparse.Namespace, folder: Path) -> None:
             )
 
     for ours in (name for name in results if name.startswith("detalign")):
-        for theirs in (name for name in results if name.startswith("trl")):
+        for theirs in (name for name in results if name.startswith(("trl", "checkout"))):
             speed, memory = (results[theirs][part] / results[ours][part] for part in ("training", "peak"))
             print(f"{ours} against {theirs}: {speed:.2f} times the speed, in {1 / memory:.0%} of the memory.")
 
