@@ -1,8 +1,10 @@
 """Each test fails when a library moves or changes the private name that `detalign.private_api` uses."""
 
 import inspect
+from unittest import mock
 
 import pytest
+import torch
 
 from detalign import private_api
 from tests.support.models import tiny_model
@@ -41,7 +43,60 @@ def test_the_sequence_exchange_takes_its_arguments_in_the_order_that_we_give_the
 def test_deepspeed_neither_probes_nor_compiles_its_shared_memory_op(monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     deepspeed = pytest.importorskip("deepspeed")
+    from deepspeed.comm.torch import build_shm_op
+
     monkeypatch.setattr(deepspeed.ops, "_probe_compatible_ops", pytest.fail)
-    assert "__compatible_ops__" in inspect.getsource(deepspeed.comm.torch.build_shm_op)
+    assert "__compatible_ops__" in inspect.getsource(build_shm_op)
     private_api.skip_deepspeed_op_probe()
-    assert deepspeed.comm.torch.build_shm_op() is None
+    assert build_shm_op() is None
+
+
+def test_zero3_loading_can_be_suspended():
+    from transformers.integrations import deepspeed
+
+    config = mock.Mock(is_zero3=lambda: True)
+    deepspeed.set_hf_deepspeed_config(config)
+    try:
+        with private_api.without_zero3():
+            assert not deepspeed.is_deepspeed_zero3_enabled()
+        assert deepspeed.is_deepspeed_zero3_enabled()
+    finally:
+        deepspeed.unset_hf_deepspeed_config()
+
+
+def test_a_models_attention_is_the_one_last_set():
+    model = tiny_model()
+    for name in ("eager", "sdpa"):
+        model.set_attn_implementation(name)
+        assert private_api.attention_of(model) == name
+
+
+def test_a_compiled_chat_template_has_transformers_filters():
+    assert private_api.compile_chat_template("{{ text | tojson }}").render(text="<é>") == '"<é>"'
+
+
+def test_marked_sizes_compile_once_even_if_two_are_equal_at_first():
+    graphs = []
+    double = torch.compile(lambda x: x * 2, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    with torch.fx.experimental._config.patch(use_duck_shape=True):
+        private_api.disable_duck_shapes()
+        assert not torch.fx.experimental._config.use_duck_shape
+        for shape in [(3, 3), (4, 5)]:
+            private_api.maybe_mark_dynamic(tensor := torch.ones(shape), [0, 1])
+            double(tensor)
+    assert len(graphs) == 1
+
+
+def test_determineds_trial_gives_its_config_and_step():
+    det = pytest.importorskip("determined")
+    trial = det.TrialInfo(1, 2, 0, {}, {"name": "ours"}, 7, 1, False, None)
+    assert (private_api.experiment_config(trial), private_api.steps_completed(trial)) == ({"name": "ours"}, 7)
+
+
+def test_the_core_api_reports_a_checkpoint_from_its_uuid_sizes_and_metadata():
+    det = pytest.importorskip("determined")
+    core = mock.Mock(checkpoint=mock.create_autospec(det.core.CheckpointContext, instance=True))
+    private_api.report_checkpoint(core, "uuid", {"a": 1}, 3)
+    core.checkpoint._report_checkpoint.assert_called_once_with(
+        storage_id="uuid", resources={"a": 1}, metadata={"steps_completed": 3}
+    )

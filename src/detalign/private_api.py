@@ -3,7 +3,8 @@
 Each function imports its library when it is called.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -38,3 +39,57 @@ def skip_deepspeed_op_probe() -> None:
     import deepspeed
 
     deepspeed.ops.__compatible_ops__ = {}
+
+
+@contextlib.contextmanager
+def without_zero3() -> Iterator[None]:
+    """transformers shards every model that it loads while a ZeRO-3 config is alive, and offers no way to ask not."""
+    from transformers.integrations import deepspeed
+
+    alive = deepspeed._hf_deepspeed_config_weak_ref
+    deepspeed.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = alive
+
+
+def attention_of(model: Any) -> str:
+    """The name of the attention function that a transformers model uses now."""
+    return model.config._attn_implementation
+
+
+def compile_chat_template(template: str) -> Any:
+    """The Jinja template, with the sandbox and the filters that `apply_chat_template` gives it."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    return _compile_jinja_template(template)
+
+
+def maybe_mark_dynamic(tensor: Any, dimensions: int | list[int]) -> None:
+    """Asks `torch.compile` to treat these sizes as symbolic from the first call."""
+    import torch._dynamo
+
+    torch._dynamo.maybe_mark_dynamic(tensor, dimensions)
+
+
+def disable_duck_shapes() -> None:
+    """Stops `torch.compile` from assuming that two sizes which are equal at first stay equal."""
+    from torch.fx.experimental import _config
+
+    _config.use_duck_shape = False
+
+
+def experiment_config(trial: Any) -> dict[str, Any]:
+    """From Determined's `TrialInfo`."""
+    return trial._config
+
+
+def steps_completed(trial: Any) -> int:
+    """The step of the latest checkpoint, from Determined's `TrialInfo`."""
+    return trial._steps_completed
+
+
+def report_checkpoint(core: Any, uuid: str, sizes: dict[str, int], step: int) -> None:
+    """Tells the master of a checkpoint that was uploaded without the Core API."""
+    core.checkpoint._report_checkpoint(uuid, sizes, {"steps_completed": step})

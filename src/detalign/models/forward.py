@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.fx.experimental import _config as shape_config
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
+from detalign import private_api
 from detalign.distributed.sequence_parallel import SequenceGroup
 from detalign.models.attention.interface import AttentionTrace, Packing
 from detalign.models.attention.kernel import Kernel
@@ -97,7 +97,7 @@ def accept_batches(model: nn.Module) -> None:
 def compile_layers(model: nn.Module, backend: str | None, mode: str | None) -> None:
     """Layer by layer and with a symbolic length, so that one compilation serves all layers and all rows."""
     # Otherwise a first row that happens to be as long as the model is wide ties the two sizes together.
-    shape_config.use_duck_shape = False
+    private_api.disable_duck_shapes()
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):
             layer.compile(dynamic=True, backend=backend or "inductor", mode=mode)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from detalign import private_api
 from detalign.distributed.placement import Placement
 from detalign.errors import DetalignError
 from detalign.models.attention.interface import PACKED, AttentionTrace
@@ -56,7 +57,7 @@ class Scorer:
         self.transformer = transformer_of(model)
         self.is_reward_model = is_reward_model(model)
         self.layout = Layout(own_head=True)
-        self._own_attention = self.transformer.config._attn_implementation
+        self._own_attention = private_api.attention_of(self.transformer)
         self._pad_id = getattr(self.transformer.config.get_text_config(), "pad_token_id", None) or 0
 
     def use(self, layout: Layout) -> bool:
@@ -64,7 +65,7 @@ class Scorer:
         wanted = PACKED if layout.packed else self._own_attention
         self.transformer.set_attn_implementation(wanted)
         self.layout = layout
-        return self.transformer.config._attn_implementation == wanted
+        return private_api.attention_of(self.transformer) == wanted
 
     @contextlib.contextmanager
     def own_attention(self) -> Iterator[None]:

@@ -13,6 +13,7 @@ from typing import Any
 import determined as det
 from determined.common.api import authentication, certs
 
+from detalign import private_api
 from detalign.config.searcher import parse_searcher
 from detalign.distributed import ranks
 from detalign.errors import DivergedError, InputError
@@ -36,12 +37,12 @@ class DeterminedRuntime:
         self._cluster = cluster
         self._core = core
         self._session = authentication.login_from_task(cluster.master_url, certs.default_load(cluster.master_url))
-        self._storage = CheckpointStorage(cluster.trial._config["checkpoint_storage"])
+        self._storage = CheckpointStorage(private_api.experiment_config(cluster.trial)["checkpoint_storage"])
         self.scratch = scratch
         self.warm_start: str | None = self._ask_about_trial().get("warmStartCheckpointUuid") or None
         self.info = _describe(cluster, self.warm_start)
         self.own_checkpoint = cluster.latest_checkpoint if cluster.latest_checkpoint != self.warm_start else None
-        self._stored_step = cluster.trial._steps_completed if self.own_checkpoint else None
+        self._stored_step = private_api.steps_completed(cluster.trial) if self.own_checkpoint else None
         self._sent: dict[str, tuple[int, set[str]]] = {}
         self._percent_sent = -1
         self._searcher_is_done = False
@@ -90,7 +91,7 @@ class DeterminedRuntime:
         if step != self._stored_step:
             uuid, sizes = self._storage.upload(folder)
             if self._core:
-                self._core.checkpoint._report_checkpoint(uuid, sizes, {"steps_completed": step})
+                private_api.report_checkpoint(self._core, uuid, sizes, step)
             self._stored_step = step
         if ranks.is_local_rank_zero() and folder.is_relative_to(self.scratch):
             shutil.rmtree(folder, ignore_errors=True)
@@ -175,7 +176,7 @@ def _latest_validation(trial: dict[str, Any]) -> tuple[int, dict[str, float]]:
 
 
 def _describe(cluster: det.ClusterInfo, warm_start: str | None) -> TrialInfo:
-    trial, config = cluster.trial, cluster.trial._config
+    trial, config = cluster.trial, private_api.experiment_config(cluster.trial)
     searcher = parse_searcher(config["searcher"])
     return TrialInfo(
         id=trial.trial_id,
@@ -196,7 +197,7 @@ def open_runtime() -> Iterator[DeterminedRuntime]:
             "This is not a Determined trial. Submit it with `det experiment create FILE .`, "
             "or run it here with `detalign run FILE`."
         )
-    _export_secrets(cluster.trial._config)
+    _export_secrets(private_api.experiment_config(cluster.trial))
     slots = sum(cluster.container_slot_counts)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_telling_when_not_to_retry())
@@ -209,7 +210,7 @@ def open_runtime() -> Iterator[DeterminedRuntime]:
         if os.environ.get("RANK", "0") == "0":
             # The ranks talk through torch, whichever launcher started them, so the Core API sees one worker.
             core = stack.enter_context(det.core.init(distributed=det.core.DummyDistributedContext()))
-            if (cluster.trial._config.get("profiling") or {}).get("enabled"):
+            if (private_api.experiment_config(cluster.trial).get("profiling") or {}).get("enabled"):
                 core.profiler.on()
         scratch = _scratch_folder(cluster)
         if os.environ.get("LOCAL_RANK", "0") == "0":

@@ -10,6 +10,7 @@ from typing import Any
 
 from jinja2.runtime import Context
 
+from detalign import private_api
 from detalign.data.conversation import BrokenRow, Conversation, Turn, Unusable, common_length
 from detalign.errors import InputError
 
@@ -111,11 +112,10 @@ class ChatTemplate:
     def _direct(self) -> Callable[[list[dict[str, Any]], bool], str] | None:
         """`apply_chat_template` without its copying and checking of messages, which takes longer than rendering."""
         from transformers.tokenization_utils_base import PreTrainedTokenizerBase
-        from transformers.utils.chat_template_utils import _compile_jinja_template
 
         if type(self._tokenizer).apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template:
             return None
-        compiled = _compile_jinja_template(self._tokenizer.get_chat_template())
+        compiled = private_api.compile_chat_template(self._tokenizer.get_chat_template())
         fixed = {**compiled.globals, **self._tokenizer.special_tokens_map, "tools": None, "documents": None}
         fixed |= self._clock
 

@@ -3,14 +3,13 @@
 import contextlib
 import gc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.integrations import deepspeed as deepspeed_integration
 
-from detalign import sources
+from detalign import private_api, sources
 from detalign.config.hyperparameters import DEFAULT_MAX_LENGTH
 from detalign.data.conversation import Unusable
 from detalign.data.prepare import model_limit
@@ -28,17 +27,6 @@ from detalign.inference.opening import open_model
 from detalign.models.probe import choose_layout
 from detalign.records import Example
 from detalign.storage.cache import Entry
-
-
-@contextlib.contextmanager
-def _without_zero3() -> Iterator[None]:
-    """transformers shards every model that it loads while a ZeRO-3 config is alive, and offers no way to ask not."""
-    alive = deepspeed_integration._hf_deepspeed_config_weak_ref
-    deepspeed_integration.unset_hf_deepspeed_config()
-    try:
-        yield
-    finally:
-        deepspeed_integration._hf_deepspeed_config_weak_ref = alive
 
 
 class RewardModelJudge(ScoringJudge):
@@ -88,7 +76,7 @@ class RewardModelJudge(ScoringJudge):
 
     def _run(self, examples: list[Example]) -> list[float]:
         try:
-            with _without_zero3():
+            with private_api.without_zero3():
                 scorer = self._opened.scorer()
         except torch.OutOfMemoryError:
             raise DetalignError(

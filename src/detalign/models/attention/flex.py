@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
+from detalign import private_api
 from detalign.distributed.machine import missing_triton_compiler
 from detalign.models.attention.kernel import AttentionLayer, AttentionOptions
 from detalign.packing.batch import PackedRow
@@ -68,7 +69,7 @@ def _padded_length(row: PackedRow) -> int:
 
 def _padded(states: Tensor, length: int, training: bool) -> Tensor:
     states = pad(states, (0, 0, 0, 0, 0, length - len(states))).contiguous()
-    torch._dynamo.maybe_mark_dynamic(states, 0)
+    private_api.maybe_mark_dynamic(states, 0)
     return states.requires_grad_() if training else states
 
 
@@ -113,7 +114,7 @@ def row_mask(row: PackedRow, window: int | None, device: torch.device) -> RowMas
 
     def tensor(array: np.ndarray) -> Tensor:
         result = torch.from_numpy(np.ascontiguousarray(array, np.int32)).to(device, non_blocking=True)
-        torch._dynamo.maybe_mark_dynamic(result, [dim for dim, size in enumerate(result.shape) if size > 1])
+        private_api.maybe_mark_dynamic(result, [dim for dim, size in enumerate(result.shape) if size > 1])
         return result
 
     partial = some & ~every
