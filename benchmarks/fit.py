@@ -15,8 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from random_model import write_experiment, write_model, write_pairs
-
+from detalign.doctor.random_model import write_experiment, write_model, write_pairs
 from detalign.files import read_json, write_json
 from detalign.local.runner import Runner
 from detalign.methods import parse_hyperparameters

@@ -24,9 +24,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from random_model import write_experiment, write_model, write_pairs
 from safetensors.numpy import load_file
 
+from detalign.doctor.random_model import write_experiment, write_model, write_pairs
 from detalign.experiment.file import Experiment
 from detalign.local.runner import Runner
 from detalign.storage.checkpoint.manifest import verify

@@ -47,6 +47,10 @@ def check_trial(hp: Hyperparameters, settings: Settings) -> None:
             "`sp_size` splits the packed row. Remove `packing: false`.",
         ),
         (
+            hp.attention_kernel != "auto" and hp.packing is False,
+            "`attention_kernel` is for the packed layout. Padded, use `model_kwargs.attn_implementation`.",
+        ),
+        (
             "pipeline" in deepspeed,
             "Pipeline parallelism is not supported. Use deepspeed_configs/zero3.json, which also splits the weights.",
         ),

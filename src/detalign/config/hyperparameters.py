@@ -56,6 +56,7 @@ class Hyperparameters(Section):
     shuffle: bool = True
 
     packing: Literal["auto", True, False] = "auto"
+    attention_kernel: Literal["auto", "varlen", "flex"] = "auto"
     max_tokens_per_batch: PositiveInt | None = None
     lora: Lora | None = None
     quantization: Literal["nf4", "int8"] | None = None

@@ -12,6 +12,10 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from detalign.distributed import ranks
 
 
+def is_sharded(weight: Tensor) -> bool:
+    return isinstance(weight, DTensor) or hasattr(weight, "ds_id")
+
+
 def local_part(weight: Tensor) -> Tensor:
     """What this rank holds of a weight."""
     if isinstance(weight, DTensor):

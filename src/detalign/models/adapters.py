@@ -10,7 +10,7 @@ from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
 from detalign.config.sections import Lora
-from detalign.distributed.shards import gathered
+from detalign.distributed.shards import gathered, is_sharded
 from detalign.errors import InputError
 from detalign.models.forward import is_reward_model
 from detalign.sources import ModelSource
@@ -57,7 +57,9 @@ def _union(stated: Any, saved: Any) -> Any:
     return sorted({*stated, *saved}) if isinstance(stated, list) and not isinstance(saved, str) else stated
 
 
-def add_adapter(model: Any, lora: Lora, source: ModelSource, train_embeddings: bool, seed: int) -> Any:
+def add_adapter(
+    model: Any, lora: Lora, source: ModelSource, train_embeddings: bool, seed: int, merging: bool = False
+) -> Any:
     """With a saved adapter in `source`, the result starts out computing just what that one did."""
     saved = _saved_config(source.adapter) if source.adapter else None
     settings: dict[str, Any] = {
@@ -91,9 +93,24 @@ def add_adapter(model: Any, lora: Lora, source: ModelSource, train_embeddings: b
         raise InputError(f"`lora.target_modules`: {error} This model has: {', '.join(sorted(linear))}.") from None
     config = adapted.peft_config["default"]
     config.base_model_name_or_path, config.revision = source.base_name, source.revision
+    if not merging:
+        _keep_whole_modules_in_fp32(adapted)
     if saved and source.adapter:
         _load_saved_adapter(adapted, source.adapter, saved)
     return adapted
+
+
+def _keep_whole_modules_in_fp32(model: Any) -> None:
+    """A reward head or trained embeddings. PEFT leaves them in the base's 16 bits, which round small updates away."""
+    for name, module in model.named_modules():
+        if ".modules_to_save." not in name:
+            continue
+        for weight in module.parameters(recurse=False):
+            if weight.is_floating_point() and not is_sharded(weight):
+                weight.data = weight.data.float()
+        if isinstance(module, torch.nn.Embedding):  # so that the layers round as they do for the reference
+            dtype = model.get_submodule(name.partition(".modules_to_save.")[0]).original_module.weight.dtype
+            module.register_forward_hook(lambda _, __, output, dtype=dtype: output.to(dtype))
 
 
 def _load_saved_adapter(model: Any, folder: Path, saved: Any) -> None:
@@ -135,7 +152,7 @@ def _load_whole_modules(model: Any, weights: dict[str, torch.Tensor], folder: Pa
 
 def merge_adapter(model: Any, source: ModelSource) -> Any:
     """Full weights that compute what the base and its adapter did, all of them trainable."""
-    adapted = add_adapter(model, Lora(), source, train_embeddings=False, seed=0)
+    adapted = add_adapter(model, Lora(), source, train_embeddings=False, seed=0, merging=True)
     for layer in adapted.modules():
         if isinstance(layer, LoraLayer):
             with gathered(list(layer.parameters()), modify=True):

@@ -97,7 +97,8 @@ class ReferenceProvider:
 
     def _scorer(self, model: Any) -> Scorer:
         scorer = Scorer(model, self.factory.placement)
-        choose_layout(scorer, self.factory.hp.packing, self.max_length, training=False)
+        hp = self.factory.hp
+        choose_layout(scorer, hp.packing, self.max_length, training=False, kernel=hp.attention_kernel)
         return scorer
 
     def _fill_cache(self, scorer: Callable[[], Scorer]) -> Reference:

@@ -14,7 +14,7 @@ _FREE_HYPERPARAMETERS = {
     "model_name", "model_ckpt", "model_kwargs", "ref_model_name", "tokenizer_name", "chat_template", "chat_tokens",
     "datasets", "dataset", "dataset_subsets", "eval_datasets", "eval_fraction", "max_length", "max_prompt_length",
     "max_target_length", "train_on", "data_collator", "packing", "max_tokens_per_batch", "precompute_ref_log_probs",
-    "cache_dir", "samples", "sample_max_new_tokens", "wandb", "training_args",
+    "attention_kernel", "cache_dir", "samples", "sample_max_new_tokens", "wandb", "training_args",
 }  # fmt: skip
 
 # The training arguments on which the update or the best step depends, each with its default.

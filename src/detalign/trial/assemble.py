@@ -121,20 +121,21 @@ def _load_models(setup: Setup, runtime: Runtime, resumed: Path | None) -> tuple[
         if reference and reference.moving:
             reference.moving.load(resumed)
     scorer = Scorer(engine.model, setup.placement)
-    choose_layout(scorer, setup.hp.packing, setup.inputs.max_length, training=True)
+    choose_layout(scorer, setup.hp.packing, setup.inputs.max_length, training=True, kernel=setup.hp.attention_kernel)
     return engine, scorer, reference or references.from_policy(policy, scorer)
 
 
 def _artifacts(setup: Setup, scorer: Scorer, reference: Reference) -> Artifacts:
     layout = "packed" if scorer.layout.packed else "padded"
-    notice(f"Layout: {layout}. Reference: {reference.kind}.")
-    fell_back = layout == "padded" and setup.hp.packing
+    kernel, fallback = scorer.layout.kernel and scorer.layout.kernel.name, scorer.layout.fallback
+    notice(f"Layout: {layout}{f', with {kernel} attention' if kernel else ''}. Reference: {reference.kind}.")
     trial = {
         "method": setup.hp.method,
         "reference": reference.kind,
         "settings": setup.recorded_settings(),
-        "warnings": ["This model cannot be packed exactly, so it trained padded."] if fell_back else [],
+        "warnings": [f"It trained padded, since {fallback}."] if fallback else [],
         "layout": layout,
+        "attention_kernel": kernel,
     }
     return Artifacts(trial, setup.inputs.prepared.report.as_json(), setup.placement)
 

@@ -15,6 +15,7 @@ from detalign.config.settings import Settings
 from detalign.data.tokenize.tokenizer import stop_token_ids
 from detalign.distributed import ranks
 from detalign.distributed.hardware import hardware_of
+from detalign.distributed.machine import check_compilers
 from detalign.distributed.placement import Placement, join_ranks, local_device
 from detalign.distributed.sequence_parallel import SequenceGroup
 from detalign.errors import InputError
@@ -70,6 +71,8 @@ def join(hp: Method) -> tuple[Settings, Placement]:
     """Resolves the settings for this machine, and joins the other ranks."""
     device = local_device(hp.training_args.get("use_cpu", False))
     settings = checked_settings(hp, int(os.environ.get("WORLD_SIZE", "1")), hardware_of(device))
+    backend = settings.torch_compile_backend or "inductor"
+    check_compilers(device, backend if settings.torch_compile else None, settings.deepspeed)
     split = settings.parallelism
     join_ranks(device, settings.deepspeed is not None or split.sp > 1, settings.ddp_timeout)
     if settings.dtype == "float32" and (hp.training_args.get("fp16") or hp.model_kwargs.dtype == "float16"):

@@ -1,4 +1,4 @@
-"""A random Llama, random token ids and an experiment on them, for benchmarks that need no download."""
+"""A random Llama, random token ids and an experiment on them, for the doctor and for benchmarks: no download."""
 
 import json
 import random

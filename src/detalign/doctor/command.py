@@ -11,8 +11,8 @@ from detalign.terminal import results
 
 
 class Part(enum.StrEnum):
-    kernels = "kernels"
     training = "training"
+    kernels = "kernels"
     speed = "speed"
 
 
@@ -28,7 +28,7 @@ def doctor(
         list[Size] | None, typer.Option(help="A model to time. [default: 1b and 8b; tiny on the CPU]")
     ] = None,
 ) -> None:
-    """Try this machine's GPU: attention kernels, a short run with a resume, speed and memory. Downloads nothing."""
+    """Try this machine's GPU: a short run with a resume, attention kernels, speed and memory. Downloads nothing."""
     began, parts = time.monotonic(), only or list(Part)
 
     from detalign.distributed.placement import local_device
@@ -39,6 +39,10 @@ def doctor(
     if device.type != "cuda" and set(size or []) - {Size.tiny}:
         raise InputError("No GPU is visible, and only `--size tiny` suits the CPU.")
     failures = show_section("Machine", versions.COLUMNS, versions.machine_rows(device))
+    if Part.training in parts:  # first, since a GPU in exclusive mode takes one process at a time
+        from detalign.doctor import training
+
+        failures += show_section("A short DPO run", training.COLUMNS, training.training_rows())
     if Part.kernels in parts:
         failures += show_section("Kernels against plain attention", kernels.COLUMNS, kernels.kernel_rows(device))
     if Part.speed in parts:

@@ -1,0 +1,69 @@
+"""Whole runs in bf16, as every GPU trains."""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from detalign.errors import InputError
+from detalign.files import read_json
+from tests.support.models import GPT2, save_tiny_model
+from tests.support.plain import (
+    assert_same_run,
+    assert_same_update,
+    logged,
+    open_plainly,
+    train,
+    train_twice,
+    trained_weights,
+)
+from tests.support.runs import write_pairs
+from tests.trial.test_sharding import LORA, steps_of_four
+
+BF16 = {"bf16": True}
+
+
+@pytest.fixture(scope="module")
+def one_process(material, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bf16")
+    return train(folder / "run", "dpo", material(), steps_of_four(None) | BF16, **LORA, cache_dir=str(folder / "cache"))
+
+
+@pytest.mark.parametrize("split", ["zero2", "zero3"])
+def test_lora_on_two_ranks_gives_one_process_update(material, one_process, tmp_path, split):
+    found = train(tmp_path / "run", "dpo", material(), steps_of_four(split) | BF16, slots=2, **LORA)
+    assert read_json(found.model / "artifacts" / "trial.json")["attention_kernel"]
+    assert_same_update(*map(open_plainly, (found.model, one_process.model, material().model)), within=0.03)
+    for name, within in (("loss", 0.01), ("grad_norm", 0.03)):
+        ours, theirs = ([row[name] for row in logged(trial, "training")] for trial in (found, one_process))
+        assert ours == pytest.approx(theirs, rel=within)
+    assert logged(found, "training")[0]["loss"] == pytest.approx(math.log(2), abs=0.005)
+
+
+SMALL_STEPS = BF16 | {"optim": "adamw_torch", "learning_rate": 1e-6, "max_steps": 4}
+SMALL_STEPS |= {"save_strategy": "steps", "save_steps": 3, "save_total_limit": 9}
+
+
+def test_a_reward_head_beside_an_adapter_keeps_small_updates_and_resumes(material, tmp_path):
+    trial, unbroken = train_twice(tmp_path, "rm", material("rm"), SMALL_STEPS, lora={})
+    assert_same_run(trial, unbroken)
+    before = open_plainly(material("rm").model, "rm").score.weight.bfloat16().float()
+    (after,) = (weight for name, weight in trained_weights(trial).items() if "score" in name)
+    assert 0 < (after - before).abs().min() < 1e-5
+
+
+def test_so_do_embeddings_and_the_first_loss_stays_that_of_equal_models(tmp_path):
+    model = save_tiny_model(tmp_path / "base", "gpt2", GPT2)
+    given = SimpleNamespace(model=model, data=write_pairs(tmp_path / "d.jsonl"))
+    trial = train(tmp_path / "run", "dpo", given, SMALL_STEPS, lora={}, chat_template="chatml")
+    assert logged(trial, "training")[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    before = open_plainly(model).get_input_embeddings().weight.bfloat16().float()
+    after = open_plainly(trial.model).get_input_embeddings().weight[: len(before)]
+    assert (after != before).float().mean() > 0.5
+    assert torch.allclose(after, before, rtol=0, atol=1e-5)
+
+
+def test_a_kernel_is_not_named_for_the_padded_layout(material, tmp_path):
+    with pytest.raises(InputError, match="`attention_kernel` is for the packed layout"):
+        train(tmp_path / "run", "dpo", material(), packing=False, attention_kernel="flex")
