@@ -12,7 +12,7 @@ on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, run the
 
 WITHOUT = """
 import sys
-sys.modules.update(dict.fromkeys(["pydantic", "datasets", "trl", "deepspeed", "determined", "wandb", "bitsandbytes"]))
+sys.modules.update(dict.fromkeys(["datasets", "trl", "deepspeed", "determined", "wandb", "bitsandbytes"]))
 from detalign.doctor import speed
 speed._TIMED_STEPS = 1
 import detalign.doctor.__main__

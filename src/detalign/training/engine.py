@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from accelerate.utils import DistributedDataParallelKwargs, DummyOptim, DummyScheduler
-from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
+from accelerate.utils import DistributedDataParallelKwargs
+from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper, DummyOptim, DummyScheduler
 from peft import PeftModel
 from torch import Tensor
 from torch.distributed.tensor import DTensor
