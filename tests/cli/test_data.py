@@ -46,3 +46,11 @@ def test_the_tokenizer_is_that_of_the_adapter_that_training_would_continue(tmp_p
     settings = {"model": tiny_llama, "datasets": write_rows(tmp_path / "a.jsonl", pairs(5))}
     file = write_experiment(tmp_path / "e.yaml", settings | {"lora": {"adapter": tmp_path / "adapter"}})
     assert "The adapter's own. " in detalign("data", file)
+
+
+def test_the_data_of_a_file_that_training_would_refuse_is_shown_with_a_warning(tmp_path, tiny_llama):
+    source = {"path": write_rows(tmp_path / "a.jsonl", pairs(5)), "streaming": True}
+    file = write_experiment(tmp_path / "e.yaml", {"model": tiny_llama, "datasets": [source], "lora": {}})
+    result = CliRunner().invoke(app, ["data", str(file)], catch_exceptions=False)
+    assert "layout: pairs" in result.stdout
+    assert "Training would refuse this file: A streamed dataset has no known length" in result.stderr

@@ -67,6 +67,8 @@ def test_refused(tmp_path, args, others, message):
         {"dataloader_num_workers": 4},
         {"do_eval": False},
         {"greater_is_better": True},
+        {"optim_args": "momentum=0.9"},
+        {"lr_scheduler_kwargs": {"power": 2}, "lr_scheduler_type": "constant"},
         {"report_to": "all"},
         {"report_to": "tensorboard"},
     ],
@@ -80,7 +82,7 @@ def test_a_harmless_argument_with_no_effect_only_warns(tmp_path, args):
 
 def test_what_happens_anyway_needs_no_warning(tmp_path):
     args = {"do_train": True, "do_eval": True, "report_to": "tensorboard", "lr_scheduler_kwargs": '{"num_cycles": 1}'}
-    assert check(tmp_path, args) == []
+    assert check(tmp_path, args) == check(tmp_path, {"report_to": False}) == []
 
 
 def test_defaults_follow_the_hardware():

@@ -230,7 +230,7 @@ main()
     [
         ("run", {"datasets": "absent.jsonl"}, "absent.jsonl does not exist"),
         ("run", {"model_name": "./absent"}, "no folder ./absent"),
-        ("data", {"training_args": {"fsdp": True}}, "no second rank"),
+        ("data", {"training_args": {"deepspeed": "absent.json"}}, "cannot read absent.json"),
     ],
     ids=str,
 )

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from detalign.cli.options import ExperimentFile, Overrides
-from detalign.terminal import notice, results
+from detalign.errors import InputError
+from detalign.terminal import notice, results, warn
 
 
 def data(
@@ -28,7 +29,11 @@ def data(
     experiment = load_experiment(file, config or ())
     hp = experiment.first_trial()
     with naming(file):  # a mistake in the file shows before the slow imports
+        resolve_settings(hp, experiment.slots, MODERN_GPU)
+    try:
         checked_settings(hp, experiment.slots, MODERN_GPU)
+    except InputError as error:  # the data can be looked at all the same
+        warn(f"Training would refuse this file: {error}")
 
     from detalign.data.report.display import show_examples, show_report
     from detalign.data.report.dump import write_dump

@@ -145,6 +145,8 @@ def enum_values(module: str, name: str) -> dict[str, str]:
 
 def _translate_retired(given: dict[str, Any]) -> dict[str, Any]:
     args = {key: value for key, value in given.items() if value is not None}
+    if not args.get("report_to"):  # YAML reads a bare `no` as false
+        args.pop("report_to", None)
     args.pop("overwrite_output_dir", None)  # output_dir is scratch space, and always starts empty
     for old, new in (("evaluation_strategy", "eval_strategy"), ("warmup_ratio", "warmup_steps")):
         if old not in args:
@@ -194,4 +196,11 @@ def check_training_args(given: dict[str, Any]) -> dict[str, Any]:
 def no_effect_warnings(args: dict[str, Any]) -> list[str]:
     reasons = {key: NO_EFFECT[key] for key in args if key in NO_EFFECT and args[key] != _ALWAYS_SO.get(key)}
     reasons |= {key: f"It needs `{other}`." for key, other in _NEEDS.items() if key in args and not args.get(other)}
+    optim, scheduler = args.get("optim", "adamw_torch_fused"), args.get("lr_scheduler_type", "")
+    unread = {
+        "optim_args": optim in ("adamw_torch", "adamw_torch_fused", "adafactor") and optim,
+        "optim_target_modules": not optim.startswith(("galore", "apollo")) and optim,
+        "lr_scheduler_kwargs": scheduler.startswith("constant") and scheduler,
+    }
+    reasons |= {key: f"{reader} does not read it." for key, reader in unread.items() if reader and args.get(key)}
     return [f"`training_args.{key}` has no effect. {reason}".rstrip() for key, reason in reasons.items()]

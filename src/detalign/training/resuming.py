@@ -1,5 +1,6 @@
 """Whether a checkpoint can be resumed under the present settings. A resume is exact, or it says what differs."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,8 @@ def _fixed(settings: dict[str, Any], mixes_examples: bool, deepspeed: bool) -> d
     """The settings that a resume must not change, by the names that a user knows."""
     args = settings["training_args"]
     fixed = {key: args.get(key, default) for key, default in _FIXED_ARGUMENTS.items()}
+    if isinstance(fixed["lr_scheduler_kwargs"], str):  # the first release recorded JSON text as it was given
+        fixed["lr_scheduler_kwargs"] = json.loads(fixed["lr_scheduler_kwargs"])
     fixed["data_seed"] = args.get("data_seed", args["seed"])
     size, accumulation = (args[key] for key in _BATCH)
     fixed[" * ".join(_BATCH)] = size * accumulation
