@@ -66,5 +66,5 @@ class ExampleStream(Protocol):
     ) -> Iterator[tuple[list[Example], Any]]:
         """Yields this rank's examples for each step, without end, each with a JSON value.
 
-        Passing that value as `position` goes on with the step after.
+        Passing that value as `position` resumes with the step after.
         """

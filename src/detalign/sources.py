@@ -200,7 +200,7 @@ def _on_its_base(folder: Path, lasting_name: str, cache: Path, base: str | None,
         else:
             under = resolve(base_name, cache, None if base else config.get("revision"), need_weights=need_weights)
     except InputError as error:
-        raise InputError(f"The adapter {lasting_name} needs its base. {error} If it moved, mend {named_in}.") from None
+        raise InputError(f"The adapter {lasting_name} needs its base. {error} If it moved, fix {named_in}.") from None
     if under is None or under.adapter:
         raise InputError(
             f"The adapter {lasting_name} sits on {base_name}, which is an adapter too. "
@@ -226,7 +226,7 @@ def find_on_hub(name: str, revision: str | None) -> tuple[str, Path | None]:
     except errors.GatedRepoError:
         raise InputError(f"{name} is gated. Accept its terms on huggingface.co, and set HF_TOKEN.") from None
     except errors.RevisionNotFoundError:
-        raise InputError(f"{name} has no revision `{revision}`. Mend `revision`, or leave it out.") from None
+        raise InputError(f"{name} has no revision `{revision}`. Fix `revision`, or leave it out.") from None
     except (errors.EntryNotFoundError, errors.RepositoryNotFoundError, errors.HFValidationError):
         raise InputError(
             f"Cannot find the model {name}: there is no such folder, and the Hub did not give it. "

@@ -33,7 +33,7 @@ def chat(messages, tokenizer=None, tools=None, **settings):
 
 
 def only(outcome):
-    (made,) = outcome.made
+    (made,) = outcome.encoded
     return made.example
 
 
@@ -145,13 +145,13 @@ def test_limits_that_would_cut_the_generation_prompt_drop_the_row():
 def test_pairs_that_are_or_become_equal_are_dropped():
     assert pair(PAIR | {"rejected": "Yes"}).dropped == ["chosen and rejected are equal"]
     outcome = pair(PAIR | {"chosen": "01234", "rejected": "01235"}, limits=(100, None, 4))
-    assert (outcome.made, outcome.dropped) == ([], ["chosen and rejected are equal once cut"])
+    assert (outcome.encoded, outcome.dropped) == ([], ["chosen and rejected are equal once truncated"])
 
 
 @pytest.mark.parametrize("blank", [None, "", " \n", float("nan"), [], "</s>", [assistant(None)], assistant(" ")])
 def test_a_blank_answer_is_dropped(blank):
     outcome = pair(PAIR | {"rejected": blank})
-    assert (outcome.made, outcome.dropped) == ([], ["blank answer"])
+    assert (outcome.encoded, outcome.dropped) == ([], ["blank answer"])
 
 
 def test_half_a_surrogate_pair_is_dropped():

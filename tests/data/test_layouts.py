@@ -149,8 +149,8 @@ def test_margins(load):
 def test_an_unknown_layout_shows_its_columns_and_a_line_that_mends_it(load, row):
     with pytest.raises(InputError, match=", ".join(row)) as error:
         load([row])
-    mend = yaml.safe_load(re.search(r"columns: \{.*\}", str(error.value))[0])
-    assert texts(load([row], **mend).train[0]) == ("<s><user>Q</s>\n<assistant>", "Yes</s>", "No</s>")
+    fix = yaml.safe_load(re.search(r"columns: \{.*\}", str(error.value))[0])
+    assert texts(load([row], **fix).train[0]) == ("<s><user>Q</s>\n<assistant>", "Yes</s>", "No</s>")
 
 
 def test_columns_win_over_the_usual_names(load):

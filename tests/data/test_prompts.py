@@ -52,11 +52,13 @@ def test_held_out_prompts_are_those_of_the_held_out_examples(tmp_path):
     data = prepared(
         [write_rows(tmp_path / "a.jsonl", rows[:20]), write_rows(tmp_path / "b.jsonl", rows[20:])], eval_fraction=0.3
     )
-    prompts = held_out_prompts(data.shares, 100, None, tmp_path)
+    prompts = held_out_prompts(data.source_splits, 100, None, tmp_path)
     found = [(prompt.origin, prompt.ids(encoder(tagged_tokenizer()), 8).tolist()) for prompt in prompts]
     assert found == [(example.origin, example.prompt.tolist()) for example in data.eval]
     assert all(prompt.columns["note"] == prompt.text.upper() for prompt in prompts)
-    assert [p.key for p in held_out_prompts(data.shares, 5, None, tmp_path)] == [p.key for p in choose(prompts, 5, "")]
+    assert [p.key for p in held_out_prompts(data.source_splits, 5, None, tmp_path)] == [
+        p.key for p in choose(prompts, 5, "")
+    ]
 
 
 @pytest.mark.parametrize(

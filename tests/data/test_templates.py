@@ -72,18 +72,18 @@ def test_prompts_are_what_inference_sends_and_only_the_assistant_is_trained(name
         other = assistant(said(rng, "BAD0"))
         row = {"prompt": prompt, "chosen": [answer], "rejected": [other]}
 
-        pair = paired.encode("pairs", row).made[0].example
+        pair = paired.encode("pairs", row).encoded[0].example
         assert pair.prompt.tolist() == sent(tokenizer, prompt)
         for side, turn in enumerate([answer, other]):
             text = trained(pair, tokenizer, side)
             assert text.count(turn["content"].strip()) == 1 and len(re.findall(WORDS, text)) == 1
             assert [token in stops for token in pair.answers[side].ids].index(True) == len(pair.answers[side].ids) - 1
 
-        scored = reward.encode("pairs", row).made[0].example
+        scored = reward.encode("pairs", row).encoded[0].example
         whole = tokenizer.apply_chat_template(messages, return_dict=False)
         assert [*scored.prompt, *scored.answers[0].ids] == whole
 
-        example = supervised.encode("conversations", {"messages": messages}).made[0].example
+        example = supervised.encode("conversations", {"messages": messages}).encoded[0].example
         learnt = trained(example, tokenizer)
         assert "".join(texts(example, tokenizer)) == "".join(texts(pair, tokenizer)[:2])
         assert re.findall(WORDS, learnt) == [f"ANS{turn}" for turn in range(len(messages) // 2)]
@@ -95,19 +95,19 @@ def test_prompts_are_what_inference_sends_and_only_the_assistant_is_trained(name
         # Under any limits, what is left is the prompt's BOS and end, and each answer's start.
         total = rng.randint(70, 140)
         limits = total, rng.choice([None, rng.randint(40, 160)]), rng.choice([None, rng.randint(30, 50)])
-        for uncut, cutter, layout, given in (
+        for untruncated, cutter, layout, given in (
             (pair, encoder(tokenizer, limits=limits), "pairs", row),
             (example, encoder(tokenizer, "supervised", limits), "conversations", {"messages": messages}),
         ):
             outcome = cutter.encode(layout, given)
-            if not outcome.made:
-                assert outcome.dropped == ["chosen and rejected are equal once cut"]
+            if not outcome.encoded:
+                assert outcome.dropped == ["chosen and rejected are equal once truncated"]
                 continue
-            cut, full = outcome.made[0].example, uncut.prompt.tolist()
+            cut, full = outcome.encoded[0].example, untruncated.prompt.tolist()
             bos = int(full[0] == tokenizer.bos_token_id)
             assert cut.prompt.tolist() == full[:bos] + full[len(full) - len(cut.prompt) + bos :]
             assert len(cut.prompt) <= (limits[1] or total)
-            for short, long in zip(cut.answers, uncut.answers, strict=True):
+            for short, long in zip(cut.answers, untruncated.answers, strict=True):
                 assert 0 < len(short.ids) <= min(total - len(cut.prompt), limits[2] or total)
                 assert short.ids.tolist() == long.ids[: len(short.ids)].tolist()
                 assert short.weights.tolist() == long.weights[: len(short.ids)].tolist()
@@ -146,7 +146,7 @@ def test_tools_reach_the_text_or_are_refused(name):
         assert "would leave out" in str(error)
         assert not name.startswith(("gptoss", "glm", "llama3_2", "mistral_large", "gemma4", "qwen3_coder"))
         return
-    example = outcome.made[0].example
+    example = outcome.encoded[0].example
     whole, learnt = "".join(texts(example, tokenizer)), trained(example, tokenizer)
     assert whole.count("TOOLDOC") == 1
     assert re.findall(WORDS, whole) == ["USR0", "ARG0", "RES0", "ANS0", "USR1", "ARG1", "RES1", "ANS1"]
@@ -158,7 +158,7 @@ def test_tools_reach_the_text_or_are_refused(name):
 def test_an_answer_with_reasoning_loses_and_doubles_nothing(name):
     tokenizer = tokenizer_for(name)
     row = {"prompt": "USR0", "chosen": "<think>\nWHY0\n</think>\n\nANS0", "rejected": "BAD0"}
-    example = encoder(tokenizer).encode("pairs", row).made[0].example
+    example = encoder(tokenizer).encode("pairs", row).encoded[0].example
     prompt, chosen, _ = texts(example, tokenizer)
     assert example.prompt.tolist() == sent(tokenizer, [user("USR0")])
     assert re.findall(WORDS, chosen) == ["WHY0", "ANS0"]
@@ -187,7 +187,7 @@ def test_an_answer_with_reasoning_loses_and_doubles_nothing(name):
 def test_the_exact_answer_under_awkward_templates(name, expected):
     tokenizer = tokenizer_for(name)
     row = {"system": "Be brief.", "prompt": "Well?", "chosen": "Yes", "rejected": "No"}
-    assert trained(encoder(tokenizer).encode("pairs", row).made[0].example, tokenizer) == expected
+    assert trained(encoder(tokenizer).encode("pairs", row).encoded[0].example, tokenizer) == expected
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "llama3", "gemma", "smollm2", "phi4"])
@@ -196,7 +196,9 @@ def test_the_mask_is_that_of_the_generation_markers_in_trls_training_template(na
     marked = tokenizer_for(f"{name}_training")
     theirs = marked.apply_chat_template(messages, return_assistant_tokens_mask=True)
     kept = [token for token, mask in zip(theirs["input_ids"], theirs["assistant_masks"], strict=True) if mask]
-    example = encoder(tokenizer_for(name), "supervised").encode("conversations", {"messages": messages}).made[0].example
+    example = (
+        encoder(tokenizer_for(name), "supervised").encode("conversations", {"messages": messages}).encoded[0].example
+    )
     # TRL also trains the line break after a turn, which no model ever has to write.
     assert trained(example, tokenizer_for(name)) == marked.decode(kept).replace("\n", "")
 
@@ -208,11 +210,11 @@ def test_a_mismatch_between_thinking_in_the_prompt_and_in_the_answer_is_reported
     assert encoder(tokenizer_for("qwen3_5_nothink")).encode("pairs", thinking).notes == {REOPENED_THOUGHT}
     tokenizer = tokenizer_for("qwen3_5_nothink")
     switched = encoder(tokenizer).encode("pairs", thinking | {"chat_template_kwargs": {"enable_thinking": True}})
-    assert not switched.notes and trained(switched.made[0].example, tokenizer) == "Hmm\n</think>\n\nYes<|im_end|>"
+    assert not switched.notes and trained(switched.encoded[0].example, tokenizer) == "Hmm\n</think>\n\nYes<|im_end|>"
 
 
 def test_reasoning_that_the_history_loses_is_reported():
     messages = [user("One"), assistant("Yes", reasoning_content="Hmm"), user("Two"), assistant("No")]
     outcome = encoder(tokenizer_for("qwen3"), "supervised").encode("conversations", {"messages": messages})
     assert outcome.notes == {SHORTENED_HISTORY}
-    assert trained(outcome.made[0].example, tokenizer_for("qwen3")).startswith("Yes<|im_end|><think>")
+    assert trained(outcome.encoded[0].example, tokenizer_for("qwen3")).startswith("Yes<|im_end|><think>")

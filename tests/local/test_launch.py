@@ -7,8 +7,8 @@ import pytest
 
 from detalign.errors import InputError
 from detalign.experiment.file import load_experiment
-from detalign.local.devices import places_for
-from detalign.local.launch import Job, Place
+from detalign.local.devices import allocations_for
+from detalign.local.launch import Allocation, Job
 from tests.support.runs import on_ranks, write_experiment
 from tests.support.scripted_trial import HYPERPARAMETERS
 
@@ -38,7 +38,7 @@ def tell_threads(ask):
 def test_threads_are_divided_unless_the_user_chose(monkeypatch):
     def threads(sharers):
         told = []
-        Job(tell_threads, Place(1, sharers=sharers), told.append).wait()
+        Job(tell_threads, Allocation(1, sharers=sharers), told.append).wait()
         return told[0]
 
     monkeypatch.delenv("OMP_NUM_THREADS")
@@ -67,11 +67,11 @@ def search(tmp_path, slots, **searcher):
 
 def test_places(tmp_path):
     gpus = list("01234567")
-    assert [place.gpus for place in places_for(search(tmp_path, 2), gpus)] == [("0", "1"), ("2", "3"), ("4", "5")]
-    assert len(places_for(search(tmp_path, 1, max_concurrent_trials=2), gpus)) == 2
-    assert places_for(search(tmp_path, 2), []) == [Place(2, (), sharers=2)]
-    assert places_for(search(tmp_path, 2), [], concurrent=2) == [Place(2, (), sharers=4)] * 2
+    assert [place.gpus for place in allocations_for(search(tmp_path, 2), gpus)] == [("0", "1"), ("2", "3"), ("4", "5")]
+    assert len(allocations_for(search(tmp_path, 1, max_concurrent_trials=2), gpus)) == 2
+    assert allocations_for(search(tmp_path, 2), []) == [Allocation(2, (), sharers=2)]
+    assert allocations_for(search(tmp_path, 2), [], concurrent=2) == [Allocation(2, (), sharers=4)] * 2
     with pytest.raises(InputError, match=r"--config resources.slots_per_trial=1"):
-        places_for(search(tmp_path, 2), ["0"])
+        allocations_for(search(tmp_path, 2), ["0"])
     with pytest.raises(InputError, match="needs 4 GPUs"):
-        places_for(search(tmp_path, 2), ["0", "1", "2"], concurrent=2)
+        allocations_for(search(tmp_path, 2), ["0", "1", "2"], concurrent=2)

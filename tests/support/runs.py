@@ -1,6 +1,6 @@
 """Writing an experiment file and running it through the real local runner.
 
-Ranks are forked from one warm parent, which all tests of a pytest process share: the first run pays for the imports.
+Ranks are forked from one fork server, which all tests of a pytest process share: the first run pays for the imports.
 They see this process's environment and working folder as they are at the call, and write to its file descriptors, so
 `capfd` captures them. Monkeypatched code does not reach them.
 """
@@ -53,10 +53,10 @@ def on_ranks(work, ranks):
 
     Returns the values that the ranks passed to `ask`, in the order in which they came.
     """
-    from detalign.local.launch import Job, Place
+    from detalign.local.launch import Allocation, Job
 
     told = []
-    Job(work, Place(ranks, sharers=ranks), told.append).wait()
+    Job(work, Allocation(ranks, sharers=ranks), told.append).wait()
     return told
 
 
@@ -64,10 +64,10 @@ class ProcessGroup:
     """Ranks that stay up and take one piece of work after another. They see the environment of their start."""
 
     def __init__(self, ranks):
-        from detalign.local.launch import Job, Place
+        from detalign.local.launch import Allocation, Job
 
         self._ranks, self._work, self._number, self._done = ranks, None, 0, set()
-        self._job = Job(_serve, Place(ranks, sharers=ranks), self._answer)
+        self._job = Job(_serve, Allocation(ranks, sharers=ranks), self._answer)
 
     def _answer(self, rank, finished):
         if finished < self._number:

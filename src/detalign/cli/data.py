@@ -47,7 +47,7 @@ def data(
     inputs = read_inputs(hp, settings, Placement(device), need_weights=False)
     prepared, tokenizer = inputs.prepared, inputs.tokenizer
     if dump:
-        write_dump(dump, prepared.shares, hp.row_kind)
+        write_dump(dump, prepared.source_splits, hp.row_kind)
         part = " of the stream's first rows" if hp.streaming else ""
         notice(f"Wrote {prepared.report.train + prepared.report.eval:,} examples{part} to {dump}.")
     fit = inputs.fit(hp, settings, device_memory)
@@ -56,7 +56,7 @@ def data(
         return
     for line in show_report(prepared.report):
         results.print(line)
-    train = examples_of(prepared.shares, "train")
+    train = examples_of(prepared.source_splits, "train")
     count = min(examples, len(train))
     if shown := [train[index * len(train) // count] for index in range(count)]:
         for line in show_examples(shown, tokenizer, reward=hp.is_reward_model):

@@ -19,7 +19,7 @@ def score(
     output: Annotated[Path, typer.Option(metavar="OUT.jsonl", help="Gets a line for each row of DATA.")],
     column: Columns = None,
     max_length: Annotated[
-        int | None, typer.Option(min=2, help="Cuts longer rows, as training does. [default: the model's limit]")
+        int | None, typer.Option(min=2, help="Truncates longer rows, as training does. [default: the model's limit]")
     ] = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
@@ -41,7 +41,7 @@ def score(
     for reason, count in scores.skipped.items():
         warn(f"{count:,} rows have null scores: {reason}.")
     if scores.at_limit:
-        warn(f"{scores.at_limit:,} rows reach the limit of {scores.max_length:,} tokens. What lay beyond it was cut.")
+        warn(f"{scores.at_limit:,} rows reach the limit of {scores.max_length:,} tokens. They were truncated.")
     summary = f"{scores.scored:,} pairs scored, and the chosen answer wins {scores.right / scores.scored:.1%}: {output}"
     results.print(visible(summary))
 

@@ -46,7 +46,7 @@ def _load(text: str | bytes) -> Any:
         # The line itself is not quoted, since it may hold a credential.
         mark = error.problem_mark or error.context_mark
         where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
-        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else " Mend the YAML there."
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else " Fix the YAML there."
         if isinstance(text, bytes) and "\N{NO-BREAK SPACE}".encode() in text:
             hint = " The file has no-break spaces, as text copied from a web page does. Type plain ones."
         raise InputError(f"{where}{error.problem}.{hint}") from None

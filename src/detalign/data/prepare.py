@@ -6,13 +6,13 @@ from typing import Any
 
 from detalign.config.deepspeed import device_batch_size
 from detalign.config.hyperparameters import Hyperparameters
+from detalign.data.counts import RowCounts
 from detalign.data.examples import IndexedExamples
 from detalign.data.read.locate import locate
 from detalign.data.report.summary import DataReport, build_report
-from detalign.data.split import MOST_HELD_OUT, Share, column, divide, examples_of, weigh
+from detalign.data.split import MOST_HELD_OUT, SourceSplit, apply_weight, assign_splits, column, examples_of
 from detalign.data.store import Store
 from detalign.data.stream import Stream
-from detalign.data.tally import Tally
 from detalign.data.tokenize.encoding import Recipe
 from detalign.data.tokenize.template import ChatTemplate
 from detalign.errors import InputError
@@ -27,7 +27,7 @@ class PreparedData:
     train: Examples | ExampleStream
     eval: Examples
     report: DataReport
-    shares: list[Share]
+    source_splits: list[SourceSplit]
     """Where each source's examples went."""
 
 
@@ -53,50 +53,54 @@ def prepare(hp: Hyperparameters, tokenizer: Any, model_limit: int | None, day: s
     located = [locate(source, hp.row_kind, hp.cache) for source in hp.sources]
     named = [locate(source, hp.row_kind, hp.cache, held_out=True)[0] for source in hp.eval_datasets]
 
-    shares = []
+    splits = []
     for part, own in located:
-        shares.append(Share(store.get(part.first(STREAM_HEAD) if hp.streaming else part), "train", own is not None))
+        splits.append(
+            SourceSplit(store.get(part.first(STREAM_HEAD) if hp.streaming else part), "train", own is not None)
+        )
         if own and not named:
-            shares.append(Share(store.get(own.first(MOST_HELD_OUT) if hp.streaming or part.limit else own), "eval"))
-    shares += [Share(store.get(part), "eval") for part in named]
+            splits.append(
+                SourceSplit(store.get(own.first(MOST_HELD_OUT) if hp.streaming or part.limit else own), "eval")
+            )
+    splits += [SourceSplit(store.get(part), "eval") for part in named]
 
-    dropped = Tally()
-    for share in shares:
-        dropped.merge(share.stored.dropped)
-    divide(shares, hp.eval_fraction, bool(named), dropped)
-    for share in shares:
-        if share.role == "train" and not hp.streaming:
-            weigh(share, dropped)
-    _check_something_is_left(shares, dropped, bool(named))
+    dropped = RowCounts()
+    for split in splits:
+        dropped.merge(split.stored.dropped)
+    assign_splits(splits, hp.eval_fraction, bool(named), dropped)
+    for split in splits:
+        if split.role == "train" and not hp.streaming:
+            apply_weight(split, dropped)
+    _check_something_is_left(splits, dropped, bool(named))
 
     batch_size = device_batch_size(hp)
-    report = build_report(shares, store.recipe, dropped, batch_size, hp.streaming, _warnings(shares, hp, tokenizer))
-    head: IndexedExamples = examples_of(shares, "train")
+    report = build_report(splits, store.recipe, dropped, batch_size, hp.streaming, _warnings(splits, hp, tokenizer))
+    head: IndexedExamples = examples_of(splits, "train")
     train: Examples | ExampleStream = head
     if hp.streaming:
-        held_out = set(column(shares, "eval", "prompt_key").tolist())
+        held_out = set(column(splits, "eval", "prompt_key").tolist())
         train = Stream([part for part, _ in located], store.encoder, held_out, hp.shuffle, head.fingerprint)
-    return PreparedData(train, examples_of(shares, "eval"), report, shares)
+    return PreparedData(train, examples_of(splits, "eval"), report, splits)
 
 
-def _check_something_is_left(shares: list[Share], dropped: Tally, eval_is_named: bool) -> None:
+def _check_something_is_left(splits: list[SourceSplit], dropped: RowCounts, eval_is_named: bool) -> None:
     for role, purpose in [("train", "train on")] + [("eval", "validate on")] * eval_is_named:
-        if not any(len(getattr(share, role)) for share in shares):
-            names = ", ".join(share.stored.part.name for share in shares if share.role == role)
+        if not any(len(getattr(split, role)) for split in splits):
+            names = ", ".join(split.stored.part.name for split in splits if split.role == role)
             reasons = [f"  {n:,}: {why} (first at {dropped.rows[why][0]})" for why, n in dropped.counts.items()]
-            if role == "train" and (marked := sum(len(share.eval) for share in shares if share.role == role)):
+            if role == "train" and (marked := sum(len(split.eval) for split in splits if split.role == role)):
                 reasons.append(f"  {marked:,}: held out, by their `split` column or by `eval_fraction`")
-            raise InputError("\n".join([f"No usable rows are left to {purpose} in {names}. Mend these:", *reasons]))
+            raise InputError("\n".join([f"No usable rows are left to {purpose} in {names}. Fix these:", *reasons]))
 
 
-def _warnings(shares: list[Share], hp: Hyperparameters, tokenizer: Any) -> list[str]:
+def _warnings(splits: list[SourceSplit], hp: Hyperparameters, tokenizer: Any) -> list[str]:
     warnings = []
-    for share in shares:
-        if not len(share.train) and not len(share.eval):
-            warnings.append(f"Every row of {share.stored.part.name} was dropped.")
-        elif hp.row_kind == "supervised" and "pairs" in share.stored.layout["name"]:
-            warnings.append(f"{share.stored.part.name} holds pairs; SFT trains on the chosen answers.")
-    if hp.eval_fraction and not any(len(share.eval) for share in shares):
+    for split in splits:
+        if not len(split.train) and not len(split.eval):
+            warnings.append(f"Every row of {split.stored.part.name} was dropped.")
+        elif hp.row_kind == "supervised" and "pairs" in split.stored.layout["name"]:
+            warnings.append(f"{split.stored.part.name} holds pairs; SFT trains on the chosen answers.")
+    if hp.eval_fraction and not any(len(split.eval) for split in splits):
         warnings.append("Nothing is held out. Add more prompts, or name `eval_datasets`.")
     end = ChatTemplate(tokenizer).end_of_turn
     if end and end not in tokenizer.get_added_vocab() and not hp.is_reward_model:

@@ -16,9 +16,9 @@ from detalign.data.layouts.columns import KNOWN, Layout, check_renamed, find_lay
 from detalign.data.layouts.text import read_prompt
 from detalign.data.layouts.turns import MEDIA, is_null, is_transcript, refuse_media
 from detalign.data.limits import check_shape
-from detalign.data.read.formats import Row, place
+from detalign.data.read.formats import Row, location
 from detalign.data.read.locate import Part, locate
-from detalign.data.split import Share
+from detalign.data.split import SourceSplit
 from detalign.data.tokenize.encoding import Encoder, prompt_key, token_prompt_key
 from detalign.data.tokenize.token_rows import LAYOUTS, read_token_row
 from detalign.data.tokenize.truncation import Limits
@@ -73,7 +73,7 @@ def _layout(row: dict[str, Any], renamed: dict[str, str]) -> Layout | None:
 
 
 def _prompt_of(part: Part, row: Row, tokenizer: Any) -> Prompt | str:
-    values, origin = row.values, place(part.files[row.file], row.line, row.number)
+    values, origin = row.values, location(part.files[row.file], row.line, row.number)
     try:
         check_shape(values)
         for key in values:
@@ -136,26 +136,26 @@ def _lowest(prompts: dict[int, Prompt], most: int) -> dict[int, Prompt]:
     return {key: prompt for key, prompt in prompts.items() if key <= highest}
 
 
-def held_out_prompts(shares: Sequence[Share], most: int, tokenizer: Any, cache: Path) -> list[Prompt]:
+def held_out_prompts(splits: Sequence[SourceSplit], most: int, tokenizer: Any, cache: Path) -> list[Prompt]:
     """The prompts of held-out rows, chosen as `choose` does. Rows of plain text have none."""
-    keys = [share.stored.records["prompt_key"][share.eval] for share in shares]
+    keys = [split.stored.records["prompt_key"][split.eval] for split in splits]
     wanted = set(np.unique(np.concatenate(keys))[:most].tolist())
     prompts: dict[int, Prompt] = {}
-    for share, own in zip(shares, keys, strict=True):
-        places = []
-        for key, index in zip(own.tolist(), share.eval.tolist(), strict=True):
+    for split, own in zip(splits, keys, strict=True):
+        locations = []
+        for key, index in zip(own.tolist(), split.eval.tolist(), strict=True):
             if key in wanted:
                 wanted.remove(key)
-                places.append(share.stored.records["place"][index].tolist())
-        for row in _rows_at(share, places, cache) if places else []:
-            if isinstance(prompt := _prompt_of(share.stored.part, row, tokenizer), Prompt):
+                locations.append(split.stored.records["location"][index].tolist())
+        for row in _rows_at(split, locations, cache) if locations else []:
+            if isinstance(prompt := _prompt_of(split.stored.part, row, tokenizer), Prompt):
                 prompts.setdefault(prompt.key, prompt)
     return list(prompts.values())
 
 
-def _rows_at(share: Share, places: list[list[int]], cache: Path) -> list[Row]:
+def _rows_at(split: SourceSplit, locations: list[list[int]], cache: Path) -> list[Row]:
     """Cached, since finding them may mean reading or downloading all of a large source."""
-    part, wanted = share.stored.part, set(map(tuple, places))
+    part, wanted = split.stored.part, set(map(tuple, locations))
 
     def build(folder: Path) -> dict[str, Any]:
         found = (row for row in part.rows() if (row.file, row.line, row.number) in wanted)
@@ -163,7 +163,7 @@ def _rows_at(share: Share, places: list[list[int]], cache: Path) -> list[Row]:
         (folder / "rows.json").write_text(json.dumps(rows, default=str))  # dates and decimals become text
         return {"source": part.name, "rows": len(rows)}
 
-    folder = Entry(cache, "prompts", hash_value([share.stored.key, places])[:32]).get_or_build(build)
+    folder = Entry(cache, "prompts", hash_value([split.stored.key, locations])[:32]).get_or_build(build)
     return [Row(*row) for row in json.loads((folder / "rows.json").read_bytes())]
 
 

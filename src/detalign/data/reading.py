@@ -1,4 +1,4 @@
-"""Finding a source's layout, and encoding its rows with messages that name their place."""
+"""Finding a source's layout, and encoding its rows with messages that name their file and line."""
 
 import itertools
 from typing import Any
@@ -9,7 +9,7 @@ from detalign.data.layouts.columns import Layout, check_renamed, columns_line, f
 from detalign.data.layouts.text import WrongKind
 from detalign.data.layouts.turns import MEDIA, is_null, is_transcript, refuse_media
 from detalign.data.limits import check_shape
-from detalign.data.read.formats import Row, place
+from detalign.data.read.formats import Row, location
 from detalign.data.read.locate import Part
 from detalign.data.tokenize.encoding import Encoder, Outcome
 from detalign.data.tokenize.token_rows import LAYOUTS
@@ -72,7 +72,7 @@ class Reader:
         if names not in self._layouts:
             own, usual = find_layout(row, self._renamed), self.layout
             if own is None and row and set(map(normal, row)).isdisjoint(map(normal, usual.columns.values())):
-                raise BrokenRow(f"its columns ({listing(row)}) are not those of the other rows. Mend it, or remove it.")
+                raise BrokenRow(f"its columns ({listing(row)}) are not those of the other rows. Fix it, or remove it.")
             lacking = own is None or set(own.columns.values()) <= set(usual.columns.values())
             if own and lacking and {"chosen", "rejected"} <= own.columns.keys():
                 lacking = all(isinstance(row.get(own.columns[side]), str) for side in ("chosen", "rejected"))
@@ -81,8 +81,8 @@ class Reader:
             self._layouts[names] = (own if own and not lacking else usual), [key for key in row if normal(key) in MEDIA]
         return self._layouts[names]
 
-    def place(self, row: Row) -> str:
-        return place(self.part.files[row.file], row.line, row.number)
+    def location(self, row: Row) -> str:
+        return location(self.part.files[row.file], row.line, row.number)
 
     def read(self, row: Row) -> tuple[Outcome, int, int | None]:
         """A row's examples, the split that it is marked for, and the ranked list that a dump says it is from."""
@@ -102,9 +102,9 @@ class Reader:
         except WrongKind as error:
             guess = self._guess(row.values)
             other = "" if "YOUR_COLUMN" in guess else f"\nIf its columns only have other names, try: {guess}"
-            raise InputError(f"{self.place(row)} (columns: {listing(row.values)}): {error}{other}") from None
+            raise InputError(f"{self.location(row)} (columns: {listing(row.values)}): {error}{other}") from None
         except BrokenRow as error:
-            raise InputError(f"{self.place(row)}: {error}") from None
+            raise InputError(f"{self.location(row)}: {error}") from None
 
 
 def _mark(layout: Layout, fields: dict[str, Any]) -> int:

@@ -36,7 +36,9 @@ def examples_to_score(
     reader = Reader(part, Encoder(tokenizer, recipe))
     for row in part.rows():
         outcome, _, _ = reader.read(row)
-        yield replace(outcome.made[0].example, origin=reader.place(row)) if outcome.made else outcome.dropped[0]
+        yield (
+            replace(outcome.encoded[0].example, origin=reader.location(row)) if outcome.encoded else outcome.dropped[0]
+        )
 
 
 def pairs_at(source: Source, encoder: Encoder, origins: Container[str], cache: Path) -> list[Example]:
@@ -45,8 +47,10 @@ def pairs_at(source: Source, encoder: Encoder, origins: Container[str], cache: P
     if not any(_has_pairs(row.values, source.columns) for row in part.first(_HEAD).rows()):
         return []
     reader = Reader(part, encoder)
-    rows = (row for row in part.rows() if reader.place(row) in origins and _has_pairs(row.values, source.columns))
-    return [replace(made.example, origin=reader.place(row)) for row in rows for made in reader.read(row)[0].made]
+    rows = (row for row in part.rows() if reader.location(row) in origins and _has_pairs(row.values, source.columns))
+    return [
+        replace(encoded.example, origin=reader.location(row)) for row in rows for encoded in reader.read(row)[0].encoded
+    ]
 
 
 def _has_pairs(row: dict[str, Any], renamed: dict[str, str]) -> bool:

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from detalign.data.counts import RowCounts
 from detalign.data.examples import DIGEST_SIZE, digest_of, lengths_of
 from detalign.data.parallel import ordered_map
-from detalign.data.read.formats import Row, place
+from detalign.data.read.formats import Row, location
 from detalign.data.read.locate import Part
 from detalign.data.reading import Reader
-from detalign.data.tally import Tally
 from detalign.data.tokenize.encoding import Encoder, Recipe
 from detalign.data.tokenize.tokenizer import tokenizer_fingerprint
 from detalign.files import hash_file, hash_value, read_json, write_json
@@ -32,13 +32,13 @@ RECORD = np.dtype(
         ("ids_at", "i8"),
         ("weights_at", "i8"),  # -1 where every weight is 1
         ("lengths", "i4", 3),
-        ("uncut", "i4", 3),
+        ("untruncated", "i4", 3),
         ("trained", "i4"),
         ("label", "i1"),  # -1 for none
         ("margin", "f8"),
         ("mark", "i1"),
         ("group", "i8"),
-        ("place", "i8", 3),  # file, line, row
+        ("location", "i8", 3),  # file, line, row
         ("prompt_key", "u8"),
         ("answer_keys", "u8", 2),
         ("digest", f"V{DIGEST_SIZE}"),
@@ -46,7 +46,7 @@ RECORD = np.dtype(
 )
 
 
-class Stored:
+class StoredExamples:
     def __init__(self, part: Part, folder: Path) -> None:
         self.part, self.key = part, folder.name
         self.records = _mapped(folder / "records.bin", RECORD)
@@ -55,14 +55,14 @@ class Stored:
         facts = read_json(folder / "facts.json")
         self.rows_read: int = facts["rows_read"]
         self.layout: dict[str, Any] = facts["layout"]
-        self.dropped, self.notes = (self._with_places(Tally(**facts[name])) for name in ("dropped", "notes"))
+        self.dropped, self.notes = (self._with_locations(RowCounts(**facts[name])) for name in ("dropped", "notes"))
 
-    def _with_places(self, tally: Tally) -> Tally:
-        return Tally(tally.counts, {what: list(map(self.place, rows)) for what, rows in tally.rows.items()})
+    def _with_locations(self, counted: RowCounts) -> RowCounts:
+        return RowCounts(counted.counts, {what: list(map(self.location, rows)) for what, rows in counted.rows.items()})
 
-    def place(self, where: Any) -> str:
+    def location(self, where: Any) -> str:
         file, line, number = where
-        return place(self.part.files[file], line, number)
+        return location(self.part.files[file], line, number)
 
     def example(self, index: int) -> Example:
         record = self.records[index]
@@ -75,7 +75,9 @@ class Stored:
         edges = itertools.pairwise(itertools.accumulate(filter(None, lengths), initial=0))
         answers = tuple(Answer(ids[prompt + start : prompt + end], weights[start:end]) for start, end in edges)
         label = None if record["label"] < 0 else bool(record["label"])
-        return Example(ids[:prompt], answers, self.place(record["place"].tolist()), label, float(record["margin"]))
+        return Example(
+            ids[:prompt], answers, self.location(record["location"].tolist()), label, float(record["margin"])
+        )
 
 
 def _mapped(path: Path, dtype: Any) -> Any:
@@ -93,10 +95,10 @@ class Store:
     def encoder(self) -> Encoder:
         return Encoder(self._tokenizer, self.recipe)
 
-    def get(self, part: Part) -> Stored:
+    def get(self, part: Part) -> StoredExamples:
         key = hash_value([self.key, _code_key(), part.content_key(), part.source.columns])
         entry = Entry(self._root, "data", key[:32])
-        return Stored(part, entry.get_or_build(lambda folder: _build(Reader(part, self.encoder), folder)))
+        return StoredExamples(part, entry.get_or_build(lambda folder: _build(Reader(part, self.encoder), folder)))
 
 
 @functools.cache
@@ -111,12 +113,12 @@ class _Chunk:
     records: Any
     ids: Any
     weights: Any
-    dropped: Tally = field(default_factory=Tally)
-    notes: Tally = field(default_factory=Tally)
+    dropped: RowCounts = field(default_factory=RowCounts)
+    notes: RowCounts = field(default_factory=RowCounts)
 
 
 def _encode_chunk(reader: Reader, rows: list[tuple[int, Row]]) -> _Chunk:
-    records, dropped, notes = [], Tally(), Tally()
+    records, dropped, notes = [], RowCounts(), RowCounts()
     ids, weights = [np.empty(0, np.int32)], [np.empty(0, np.float32)]
     ids_at = weights_at = 0
     for ordinal, row in rows:
@@ -126,8 +128,8 @@ def _encode_chunk(reader: Reader, rows: list[tuple[int, Row]]) -> _Chunk:
             dropped.add(reason, [where])
         for note in sorted(outcome.notes):
             notes.add(note, [where])
-        for made in outcome.made:
-            example = made.example
+        for encoded in outcome.encoded:
+            example = encoded.example
             lengths, own = lengths_of(example), np.concatenate([answer.weights for answer in example.answers])
             uneven = bool((own != 1).any())
             records.append(
@@ -135,7 +137,7 @@ def _encode_chunk(reader: Reader, rows: list[tuple[int, Row]]) -> _Chunk:
                     ids_at,
                     weights_at if uneven else -1,
                     lengths,
-                    [*made.uncut, 0][:3],
+                    [*encoded.untruncated, 0][:3],
                     np.count_nonzero(own),
                     -1 if example.label is None else example.label,
                     example.margin,
@@ -143,7 +145,7 @@ def _encode_chunk(reader: Reader, rows: list[tuple[int, Row]]) -> _Chunk:
                     ordinal if group is None else -1 - abs(group) % 2**62,
                     where,
                     outcome.prompt_key,
-                    (*made.answer_keys, 0)[:2],
+                    (*encoded.answer_keys, 0)[:2],
                     digest_of(example),
                 )
             )
@@ -161,7 +163,7 @@ def _chunks(part: Part) -> Iterator[list[tuple[int, Row]]]:
 
 
 def _build(reader: Reader, folder: Path) -> dict[str, Any]:
-    rows, dropped, notes, last_notice = 0, Tally(), Tally(), time.monotonic()
+    rows, dropped, notes, last_notice = 0, RowCounts(), RowCounts(), time.monotonic()
     with (
         (folder / "records.bin").open("wb") as records,
         (folder / "ids.bin").open("wb") as ids,

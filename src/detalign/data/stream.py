@@ -1,7 +1,7 @@
-"""Training data that is tokenized as it is used, in flat memory.
+"""Training data that is tokenized as it is used, in constant memory.
 
 Rank r takes every `ranks`-th row of each file, a block at a time, and shuffles within the block. A position names the
-block and how far into it the rank has come, so going on from it reads past earlier rows without tokenizing them.
+block and how far into it the rank has come, so resuming from it reads past earlier rows without tokenizing them.
 """
 
 import collections
@@ -37,7 +37,7 @@ class _Cursor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Seat:
+class _Shard:
     rank: int
     ranks: int
     seed: int
@@ -64,15 +64,15 @@ class Stream:
                 raise InputError("A newer detalign saved this stream's position. Upgrade detalign.")
             if position["ranks"] != ranks:
                 raise InputError(
-                    f"The stream was read by {position['ranks']} ranks, and cannot go on exactly on {ranks}. "
+                    f"The stream was read by {position['ranks']} ranks, and cannot resume exactly on {ranks}. "
                     f"Set `slots_per_trial` back to {position['ranks']}."
                 )
             if position["rank"] != rank:
                 raise DetalignError(f"Rank {rank} was given the stream position of rank {position['rank']}.")
             cursors, drawn = [_Cursor(*cursor) for cursor in position["cursors"]], list(position["drawn"])
             self.dropped.update(position["dropped"])
-        seat = _Seat(rank, ranks, seed)
-        sources = [self._examples(part, seat, cursor) for part, cursor in zip(self._parts, cursors, strict=True)]
+        shard = _Shard(rank, ranks, seed)
+        sources = [self._examples(part, shard, cursor) for part, cursor in zip(self._parts, cursors, strict=True)]
         while True:
             examples = []
             for _ in range(per_rank):
@@ -84,31 +84,31 @@ class Stream:
             state = {"cursors": list(map(list, cursors)), "drawn": list(drawn), "dropped": dict(self.dropped)}
             yield examples, {"format": 1, "rank": rank, "ranks": ranks} | state
 
-    def _examples(self, part: Part, seat: _Seat, start: _Cursor) -> Iterator[tuple[Example, _Cursor]]:
+    def _examples(self, part: Part, shard: _Shard, start: _Cursor) -> Iterator[tuple[Example, _Cursor]]:
         reader, fruitful = Reader(part, self._encoder), start.epoch
         for epoch in itertools.count(start.epoch):
-            if epoch > fruitful + seat.ranks:  # by now this rank has been dealt every row
+            if epoch > fruitful + shard.ranks:  # by now this rank has read every row
                 raise InputError(f"{part.name} has no row to train on. Dropped: {dict(self.dropped)}.")
-            for at, row in self._rows(part, seat, start if epoch == start.epoch else _Cursor(epoch)):
+            for at, row in self._rows(part, shard, start if epoch == start.epoch else _Cursor(epoch)):
                 done = start.example if at == start._replace(example=0) else 0
                 for number, example in enumerate(self._usable(reader, row, count=not done)[done:], done + 1):
                     fruitful = epoch
                     yield example, at._replace(example=number)
 
-    def _rows(self, part: Part, seat: _Seat, start: _Cursor) -> Iterator[tuple[_Cursor, Row]]:
+    def _rows(self, part: Part, shard: _Shard, start: _Cursor) -> Iterator[tuple[_Cursor, Row]]:
         """This rank's rows from `start` to the end of its epoch."""
         files = list(range(len(part.files)))
         if self._shuffle and part.limit is None:
-            random.Random(f"{seat.seed} {start.epoch}").shuffle(files)
+            random.Random(f"{shard.seed} {start.epoch}").shuffle(files)
         # The first rows of a source may span files, so a sample is read as if it were one.
         readings = [part.rows()] if part.limit else map(part.file_rows, files)
         for file, rows in itertools.islice(enumerate(readings), start.file, None):
             block = start.block if file == start.file else 0
-            first = (seat.rank + start.epoch + file) % seat.ranks + block * BLOCK * seat.ranks
-            mine = itertools.islice(rows, first, None, seat.ranks)
+            first = (shard.rank + start.epoch + file) % shard.ranks + block * BLOCK * shard.ranks
+            mine = itertools.islice(rows, first, None, shard.ranks)
             while window := list(itertools.islice(mine, BLOCK)):
                 if self._shuffle:
-                    random.Random(f"{seat} {start.epoch} {file} {block}").shuffle(window)
+                    random.Random(f"{shard} {start.epoch} {file} {block}").shuffle(window)
                 skipped = start.row if (file, block) == (start.file, start.block) else 0
                 for index in range(skipped, len(window)):
                     yield _Cursor(start.epoch, file, block, index), window[index]
@@ -117,8 +117,10 @@ class Stream:
     def _usable(self, reader: Reader, row: Row, count: bool) -> list[Example]:
         outcome, mark, _ = reader.read(row)
         held_out = mark == HELD_OUT or (mark != TRAIN and outcome.prompt_key in self._held_out)
-        for reason in (outcome.dropped + [LEAKED] * held_out * len(outcome.made)) * count:
+        for reason in (outcome.dropped + [LEAKED] * held_out * len(outcome.encoded)) * count:
             self.dropped[reason] += 1
             if reason != LEAKED and str(self.dropped[reason]).rstrip("0") == "1":  # the 1st, 10th, 100th...
-                progress.print(visible(f"Dropped {reader.place(row)}: {reason} ({self.dropped[reason]:,} so far)."))
-        return [] if held_out else [replace(made.example, origin=reader.place(row)) for made in outcome.made]
+                progress.print(visible(f"Dropped {reader.location(row)}: {reason} ({self.dropped[reason]:,} so far)."))
+        return (
+            [] if held_out else [replace(encoded.example, origin=reader.location(row)) for encoded in outcome.encoded]
+        )

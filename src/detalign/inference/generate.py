@@ -26,7 +26,7 @@ def answers(opened: Opened, name: str, prompts: Sequence[str], system: str | Non
     for (answer,) in Sampler(opened.scorer(), tokenizer).sample(encoded, sampling, keys=range(len(encoded))):
         yield answer.text
         if not answer.stopped:
-            notice(f"The answer was cut at {len(answer.ids)} tokens, before the model ended its turn.")
+            notice(f"The answer was truncated at {len(answer.ids)} tokens, before the model ended its turn.")
 
 
 def _encode(tokenizer: Any, prompt: str, system: str | None) -> list[int]:

@@ -4,7 +4,7 @@ import os
 
 from detalign.errors import InputError
 from detalign.experiment.file import Experiment
-from detalign.local.launch import Ask, Job, Place
+from detalign.local.launch import Allocation, Ask, Job
 
 
 def _tell_gpu_count(ask: Ask) -> None:
@@ -18,13 +18,13 @@ def find_gpus(experiment: Experiment) -> list[str]:
     if experiment.first_trial().training_args.get("use_cpu"):
         return []
     counts: list[int] = []
-    Job(_tell_gpu_count, Place(ranks=1), counts.append).wait()
+    Job(_tell_gpu_count, Allocation(ranks=1), counts.append).wait()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return (visible.split(",") if visible else [str(index) for index in range(counts[0])])[: counts[0]]
 
 
-def places_for(experiment: Experiment, gpus: list[str], concurrent: int | None = None) -> list[Place]:
-    """One place for each trial that runs at once: as many as the GPUs hold, and on the CPU one unless asked."""
+def allocations_for(experiment: Experiment, gpus: list[str], concurrent: int | None = None) -> list[Allocation]:
+    """One allocation for each trial that runs at once: as many as the GPUs hold, and on the CPU one unless asked."""
     slots = experiment.slots
     if 0 < len(gpus) < slots:
         raise InputError(
@@ -38,4 +38,4 @@ def places_for(experiment: Experiment, gpus: list[str], concurrent: int | None =
             f"`--concurrent {concurrent}` needs {count * slots} GPUs, and this machine has {len(gpus)}. "
             f"Give {len(gpus) // slots} or less."
         )
-    return [Place(slots, tuple(gpus[i * slots : (i + 1) * slots]), sharers=count * slots) for i in range(count)]
+    return [Allocation(slots, tuple(gpus[i * slots : (i + 1) * slots]), sharers=count * slots) for i in range(count)]

@@ -30,7 +30,7 @@ _context = multiprocessing.get_context("forkserver")
 
 
 @dataclass(frozen=True)
-class Place:
+class Allocation:
     """Where one job's ranks run."""
 
     ranks: int
@@ -44,7 +44,7 @@ class _Crash(DetalignError):
 
 
 class _Inherited:
-    """A file descriptor that reaches the child as it is now, not as the warm parent had it."""
+    """A file descriptor that reaches the child as it is now, not as the fork server had it."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -63,24 +63,26 @@ class Job:
     def __init__(
         self,
         work: Callable[[Ask], None],
-        place: Place,
+        allocation: Allocation,
         answer: Ask = lambda *_: None,
         environment: Mapping[str, str] = {},
         log: Path | None = None,
     ) -> None:
-        _start_warm_parent()
+        _start_fork_server()
         self.error: DetalignError | None = None
         self._answer = answer
         self._processes: list[Any] = []
         self._lines: list[Connection] = []
         self._errors: dict[int, DetalignError] = {}
-        shared = os.environ | environment | _rendezvous(place)
+        shared = os.environ | environment | _rendezvous(allocation)
         with log.open("ab") if log else contextlib.nullcontext() as file:
             outputs = [_Inherited(file.fileno() if file else standard) for standard in (1, 2)]
-            for rank in range(place.ranks):
+            for rank in range(allocation.ranks):
                 mine, theirs = _context.Pipe()
                 variables = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-                process = _context.Process(target=_rank_main, args=(work, theirs, variables, outputs, place.sharers))
+                process = _context.Process(
+                    target=_rank_main, args=(work, theirs, variables, outputs, allocation.sharers)
+                )
                 process.start()
                 theirs.close()
                 self._processes.append(process)
@@ -132,7 +134,7 @@ class Job:
                 line.close()
 
     def _end_after_failure(self) -> None:
-        # The others soon fail too, on the broken connection. Hear them out: the cause need not be the first to arrive.
+        # The others soon fail too, on the broken connection. Wait for their errors: the cause need not be the first.
         deadline = time.monotonic() + _GRACE_SECONDS
         while time.monotonic() < deadline and any(
             process.exitcode is None and rank not in self._errors for rank, process in enumerate(self._processes)
@@ -146,7 +148,7 @@ class Job:
 
 
 @functools.cache
-def _start_warm_parent() -> None:
+def _start_fork_server() -> None:
     """It imports from where this process does: a `datasets.py` in the working folder must not shadow the library."""
     before = dict(os.environ)
     os.environ.update(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(sys.path))
@@ -165,12 +167,12 @@ def _death(rank: int, status: int) -> DetalignError:
     return DetalignError(f"Rank {rank} was ended by a signal ({signal.strsignal(-status)}).{hint}")
 
 
-def _rendezvous(place: Place) -> dict[str, str]:
+def _rendezvous(allocation: Allocation) -> dict[str, str]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"), str(place.ranks))
-    devices = {"CUDA_VISIBLE_DEVICES": ",".join(place.gpus)} if place.gpus else {}
+    sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"), str(allocation.ranks))
+    devices = {"CUDA_VISIBLE_DEVICES": ",".join(allocation.gpus)} if allocation.gpus else {}
     return sizes | devices | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GROUP_RANK": "0"}
 
 
@@ -189,7 +191,7 @@ def _die_with_the_launcher() -> None:
     _kill_tree(os.getpid())
 
 
-def _heed_sigterm() -> None:
+def _restore_sigterm() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
@@ -219,7 +221,7 @@ def _rank_main(
         multiprocessing.set_start_method(None, force=True)  # workers of this rank start as in any other program
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and is the launcher's to act on
         # A pool of forked workers is ended with SIGTERM, which is held back here until `work` handles it.
-        os.register_at_fork(after_in_child=_heed_sigterm)
+        os.register_at_fork(after_in_child=_restore_sigterm)
         threads = os.environ.setdefault("OMP_NUM_THREADS", str(max(_cores() // sharers, 1)))
         torch.set_num_threads(int(threads.partition(",")[0]))
         work(ask)

@@ -8,7 +8,7 @@ from detalign.config.hyperparameters import Hyperparameters
 from detalign.config.search_space import Point, show_point
 from detalign.experiment.file import Experiment
 from detalign.files import hash_value
-from detalign.local.devices import find_gpus, places_for
+from detalign.local.devices import allocations_for, find_gpus
 from detalign.local.launch import Job
 from detalign.methods import Method
 from detalign.methods.dpo import Dpo
@@ -48,13 +48,15 @@ def _fill(hp: Method, *_: object) -> None:
 def fill_cache(experiment: Experiment) -> None:
     """Under a launcher this process is one of the ranks. Otherwise it starts as many as a trial has."""
     points = distinct_points(experiment)
-    place = None if "WORLD_SIZE" in os.environ else places_for(experiment, find_gpus(experiment), concurrent=1)[0]
+    allocation = (
+        None if "WORLD_SIZE" in os.environ else allocations_for(experiment, find_gpus(experiment), concurrent=1)[0]
+    )
     for number, point in enumerate(points, start=1):
         if len(points) > 1:
             notice(f"Setting {number} of {len(points)}, as at {show_point(redact(point))}.", style="bold")
         work = functools.partial(_fill, experiment.trial(point))
-        if place:
-            Job(work, place, environment=experiment.secrets).wait()
+        if allocation:
+            Job(work, allocation, environment=experiment.secrets).wait()
         else:
             os.environ.update(experiment.secrets)
             work()

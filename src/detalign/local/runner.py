@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 from detalign.config.search_space import show_point, show_value
 from detalign.errors import DetalignError, InputError
 from detalign.experiment.file import Experiment
-from detalign.local.devices import find_gpus, places_for
-from detalign.local.launch import Ask, Job, Place
+from detalign.local.devices import allocations_for, find_gpus
+from detalign.local.launch import Allocation, Ask, Job
 from detalign.runtime.protocol import Goal, Runtime, TrialInfo
 from detalign.secrets import redact, redact_text
 from detalign.storage.run_folder import RunFolder
@@ -52,7 +52,7 @@ class Runner:
         self._folder = folder
         self._trial = trial
         self._total = len(experiment.points)
-        self._jobs: dict[int, tuple[Job, Place]] = {}
+        self._jobs: dict[int, tuple[Job, Allocation]] = {}
         self._summaries: dict[int, dict[str, Any]] = {}
         self._study: Study | None = None
         self._to_logs = False
@@ -63,7 +63,7 @@ class Runner:
         if not waiting:
             notice(f"Every trial in {self._folder.path} has finished, so there is nothing to train.")
             return
-        free = deque(places_for(self._experiment, find_gpus(self._experiment), concurrent))
+        free = deque(allocations_for(self._experiment, find_gpus(self._experiment), concurrent))
         self._to_logs = len(free) > 1
         if self._experiment.searcher.name != "single":
             from detalign.local.study import Study
@@ -74,21 +74,21 @@ class Runner:
                 while free and waiting and not self.signal:
                     self._start(waiting.popleft(), free.popleft())
                 wait([ready for job, _ in self._jobs.values() for ready in job.waitables()], timeout=0.5)
-                for number, (job, place) in list(self._jobs.items()):
+                for number, (job, allocation) in list(self._jobs.items()):
                     if job.poll():
                         self._end(number)
-                        free.append(place)
+                        free.append(allocation)
 
     @contextmanager
     def _supervising(self) -> Iterator[None]:
         def on_signal(number: int, _: Any) -> None:
-            # `timeout` sends its SIGTERM twice, so only a second Ctrl-C is taken as impatience.
+            # `timeout` sends its SIGTERM twice, so only a second Ctrl-C quits at once.
             if self.signal and number == signal.SIGINT:
                 raise KeyboardInterrupt
             if not self.signal:
                 os.write(2, b"\nSaving after this step. Ctrl-C again quits at once, and keeps the last checkpoint.\n")
             self.signal = number
-            for job, _place in self._jobs.values():
+            for job, _allocation in self._jobs.values():
                 job.interrupt()
 
         before = {number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
@@ -103,7 +103,7 @@ class Runner:
                 signal.signal(number, handler)
             self._summarize(*self._jobs)
 
-    def _start(self, number: int, place: Place) -> None:
+    def _start(self, number: int, allocation: Allocation) -> None:
         experiment, folder = self._experiment, self._folder.trial(number)
         point, searcher = experiment.points[number - 1], experiment.searcher
         shutil.rmtree(folder.scratch, ignore_errors=True)
@@ -123,12 +123,12 @@ class Runner:
         described = json.dumps({"folder": str(folder.path.absolute()), "info": dataclasses.asdict(info)})
         job = Job(
             functools.partial(_on_each_rank, self._trial, experiment.method, described),
-            place,
+            allocation,
             answer=lambda time, value: self._study and self._study.judge(number, time, value),
             environment={"WANDB_DIR": os.environ.get("WANDB_DIR") or str(folder.path.absolute())} | experiment.secrets,
             log=folder.log if self._to_logs else None,
         )
-        self._jobs[number] = job, place
+        self._jobs[number] = job, allocation
         if self.signal:  # it came while the ranks were starting
             job.interrupt()
 
@@ -165,7 +165,7 @@ class Runner:
         self._folder.write_summary(self._experiment, [summary for _, summary in sorted(self._summaries.items())])
 
     def raise_if_nothing_trained(self) -> None:
-        """A search goes on past a failed trial. With no trial left, the first failure is the run's."""
+        """A search continues past a failed trial. With no trial left, the first failure is the run's."""
         if self.errors and len(self.errors) == self._total:
             error = self.errors[min(self.errors)]
             kind = InputError if isinstance(error, InputError) else DetalignError

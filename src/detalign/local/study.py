@@ -18,7 +18,7 @@ _STATES = {"completed": TrialState.COMPLETE, "stopped": TrialState.PRUNED}
 
 
 class Halving(optuna.pruners.BasePruner):
-    """Successive halving by the master's rule: a trial goes on if it is among the best 1/divisor of its rung so far.
+    """Successive halving by the master's rule: promote a trial that is among the best 1/divisor of its rung so far.
 
     Optuna's own pruner takes neither Determined's brackets nor a fractional divisor.
     """

@@ -20,7 +20,7 @@ class Span(NamedTuple):
 
 
 class PackedRow:
-    """Sequences laid out as a prefix tree, depth first: tokens with which several of them start stand once."""
+    """Sequences laid out as a prefix tree, depth first: tokens with which several of them start are computed once."""
 
     def __init__(self, sequences: Sequence[Ids], multiple: int = 1) -> None:
         self.token_indices: list[Index] = [np.empty(0, np.int64)] * len(sequences)

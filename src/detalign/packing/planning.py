@@ -71,7 +71,7 @@ def _evenly(units: list[Group], costs: list[int], budget: int, ranks: int) -> li
 
 
 def _with_neighbours(units: list[Group], length: Callable[[Group], int], budget: int, ranks: int) -> list[Group]:
-    """Cuts units that are sorted by prompt into runs, in which a system prompt or earlier turns stand once."""
+    """Cuts units that are sorted by prompt into runs, in which a system prompt or earlier turns are computed once."""
     alone = list(map(length, units))
     added = alone[:1] + [
         max(length(units[at - 1] + units[at]) - alone[at - 1], alone[at] // _MOST_SHARING)

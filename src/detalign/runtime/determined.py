@@ -105,12 +105,12 @@ class DeterminedRuntime:
             return
         state = "completed" if self._reached_max_time else outcome.state  # ASHA stops its winners too
         self._note(OUTCOME, {"format": FORMAT, "state": state, "model_step": outcome.model_step})
-        self._sign_off(outcome.steps, diverged=False)
+        self._report_at_max_time(outcome.steps, diverged=False)
 
     def diverged(self, step: int) -> bool:
         if self._core and self.info.goal.rungs:
             self._note(OUTCOME, {"format": FORMAT, "state": "failed"})
-            self._sign_off(step, diverged=True)
+            self._report_at_max_time(step, diverged=True)
         return bool(self.info.goal.rungs)
 
     def _unsent(self, group: str, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
@@ -139,13 +139,13 @@ class DeterminedRuntime:
         deadline = time.monotonic() + _SECONDS_FOR_A_VERDICT
         while (trial := self._ask_about_trial()) and _latest_validation(trial)[0] != step:
             if time.monotonic() > deadline:
-                warn(f"The master has not recorded the validation of step {step} yet. Going on without its answer.")
+                warn(f"The master has not recorded the validation of step {step} yet. Continuing without its answer.")
                 break
             time.sleep(0.1)
         # A trial that ASHA stops gets no preemption signal, only this state.
         self._searcher_is_done = trial["state"] == "STATE_STOPPING_COMPLETED"
 
-    def _sign_off(self, step: int, diverged: bool) -> None:
+    def _report_at_max_time(self, step: int, diverged: bool) -> None:
         """ASHA starts a trial only when it stops one, so a trial that ends early must still be seen at `max_time`."""
         assert self._core
         goal = self.info.goal

@@ -40,7 +40,7 @@ class CheckpointStorage:
             except Exception as error:  # each kind of storage has errors of its own
                 raise DetalignError(
                     f"Could not upload {folder.name} to the checkpoint storage: {error}\n"
-                    "Earlier checkpoints are untouched, and a restart goes on from the latest."
+                    "Earlier checkpoints are untouched, and a restart resumes from the latest."
                 ) from None
 
         try:
@@ -68,7 +68,7 @@ class CheckpointStorage:
                 return folder
 
             folders = ranks.together(lambda: fetch() if ranks.is_local_rank_zero() else None)
-            # A node's ranks are numbered in a row, its chief first.
+            # A node's ranks are numbered in a row, local rank 0 first.
             yield next(folder for folder in reversed(folders[: ranks.rank() + 1]) if folder)
             ranks.barrier()
 
@@ -83,6 +83,6 @@ def _verify(folder: Path, name: str) -> None:
         verify(folder)
     except InputError as error:
         raise InputError(
-            f"{error}\nTo go on from the one before it, run `det checkpoint delete {name}`, "
+            f"{error}\nTo resume from the one before it, run `det checkpoint delete {name}`, "
             "then `det experiment continue` with this experiment's id."
         ) from None

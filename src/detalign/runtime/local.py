@@ -134,7 +134,7 @@ class LocalRuntime:
             shutil.rmtree(self.folder.checkpoint(old).rename(self.scratch / f"pruned-{old}"))
 
     def _best_steps(self, steps: list[int], latest: Path) -> set[int]:
-        """The searcher's best checkpoint, and the Trainer's, which may go by another metric."""
+        """The searcher's best checkpoint, and the trial's own, which may go by another metric."""
         goal = self.info.goal
         scores = {step: self._rows.get((step, "validation"), {}).get(goal.metric) for step in steps}
         sign = 1 if goal.smaller_is_better else -1
@@ -163,7 +163,7 @@ def _writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise DetalignError(
-            f"Could not write {path}: {error.strerror}. The last checkpoint is safe: mend that and run again to resume."
+            f"Could not write {path}: {error.strerror}. The last checkpoint is safe: fix that and run again to resume."
         ) from None
 
 

@@ -20,7 +20,7 @@ def connect(subject: str) -> Iterator[api.Session]:
         raise InputError(f"DET_MASTER is not a master's address ({error}). Set it like https://host:8080.") from None
     try:
         certificate = certs.default_load(url)
-        _knock(url, certificate)
+        _check_reachable(url, certificate)
         with authentication.login_with_cache(url, password="", cert=certificate) as session:
             yield session
     except errors.UnauthenticatedException:
@@ -41,7 +41,7 @@ def connect(subject: str) -> Iterator[api.Session]:
         raise DetalignError(f"The master at {url} failed to give {subject}: {error}") from None
 
 
-def _knock(url: str, certificate: certs.Cert) -> None:
+def _check_reachable(url: str, certificate: certs.Cert) -> None:
     """Determined's own first request would retry for a long time, and wait for ever on a silent host."""
     try:
         api.UnauthSession(url, certificate, max_retries=2).get("info", timeout=_SECONDS_TO_ANSWER).json()["cluster_id"]

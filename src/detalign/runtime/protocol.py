@@ -74,4 +74,4 @@ class Runtime(Protocol):
         """Called last, after the checkpoint of `outcome.steps` is stored (none if that is 0)."""
 
     def diverged(self, step: int) -> bool:
-        """Told of a loss that is not finite. True if the trial must still exit 0 for the search to go on."""
+        """Told of a loss that is not finite. True if the trial must still exit 0 for the search to continue."""

@@ -157,7 +157,7 @@ def _prompt(row: Fields) -> list[Turn]:
 
 
 def _whole(turns: list[Turn], last_only: bool) -> Conversation:
-    """Parts a conversation at its first answer, or its last."""
+    """Splits a conversation at its first answer, or its last."""
     starts = [i for i in range(1, len(turns)) if turns[i].role == "assistant" and turns[i - 1].role != "assistant"]
     # A greeting that follows only the system turn answers nothing, if a user speaks later.
     starts = [i for i in starts if any(turn.role == "user" for turn in turns[:i])] or starts

@@ -42,7 +42,7 @@ def decoded(value: Any, what: str) -> Any:
         try:
             structure = json.loads(json.dumps(ast.literal_eval(value.strip())))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            raise BrokenRow(f"{what} is not valid JSON ({error}). Mend it, or remove the row.") from None
+            raise BrokenRow(f"{what} is not valid JSON ({error}). Fix it, or remove the row.") from None
     limits.check_shape(structure)
     return structure
 
@@ -85,7 +85,7 @@ def as_turns(value: Any, role: str, what: str) -> list[Turn]:
         turn = _turn(message, role if len(value) == 1 else None, f"turn {number} of {what}")
         last = turns[-1] if turns else None
         if last and "tool_calls" in turn.extra and not turn.content and last.role == "assistant":
-            # ShareGPT gives each call a turn of its own, but the model says them all in one breath.
+            # ShareGPT gives each call a turn of its own, but the model writes them all in one turn.
             calls = last.extra.get("tool_calls", []) + turn.extra["tool_calls"]
             if last.weight == turn.weight:
                 turns[-1] = replace(last, extra=last.extra | {"tool_calls": calls})

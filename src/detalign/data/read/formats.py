@@ -1,4 +1,4 @@
-"""The rows of one file, read as they are needed, each with where it stands."""
+"""The rows of one file, read as they are needed, each with its file and line."""
 
 import bz2
 import csv
@@ -43,7 +43,7 @@ class Row(NamedTuple):
     file: int = 0
 
 
-def place(file: str, line: int, number: int) -> str:
+def location(file: str, line: int, number: int) -> str:
     if line > 1 and number:
         return f"{file} line {line} (row {number})"
     return f"{file} row {number}" if number else f"{file} line {line}"
@@ -106,7 +106,7 @@ def _opened(file: str) -> Iterator[Any]:
                     stream = io.BytesIO(stream.read())
             yield stream
     except (OSError, EOFError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
-        if "://" in file:  # a restart may well mend it
+        if "://" in file:  # a restart may well fix it
             raise DetalignError(f"Could not read {file}: {error}") from None
         raise InputError(f"Cannot read {file}: {error}. Check that it is whole, and what its name says.") from None
 
@@ -132,14 +132,14 @@ def _lines(file: str, text: IO[str]) -> Iterator[str]:
 
 def _json_row(file: str, value: Any, line: int, number: int) -> Row:
     if not isinstance(value, dict):
-        raise InputError(f'{place(file, line, number)}: a row must be a JSON object, such as {{"prompt": ...}}.')
+        raise InputError(f'{location(file, line, number)}: a row must be a JSON object, such as {{"prompt": ...}}.')
     return Row(value, line, number)
 
 
 def _bad_json(file: str, line: int, error: Exception) -> InputError:
     if isinstance(error, RecursionError):
         return InputError(f"{file} line {line}: {limits.TOO_DEEP}")
-    return InputError(f"{file} line {line} is not valid JSON: {getattr(error, 'msg', error)}. Mend it, or remove it.")
+    return InputError(f"{file} line {line} is not valid JSON: {getattr(error, 'msg', error)}. Fix it, or remove it.")
 
 
 def _jsonl_rows(file: str, text: IO[str]) -> Iterator[Row]:
@@ -193,7 +193,7 @@ def _json_rows(file: str, text: IO[str]) -> Iterator[Row]:
             except json.JSONDecodeError as error:
                 cut_short = error.pos > len(window) - 12 or error.msg.startswith("Unterminated")
                 if cut_short and len(window) - at > limits.ROW_SIZE:
-                    raise InputError(f"{place(file, line, number)}: {limits.TOO_LARGE}") from None
+                    raise InputError(f"{location(file, line, number)}: {limits.TOO_LARGE}") from None
                 wrong_line = line + window.count("\n", at, error.pos)
                 if not (cut_short and widen()):
                     raise _bad_json(file, wrong_line, error) from None
@@ -242,8 +242,8 @@ def _csv_rows(file: str, text: IO[str], known: set[str]) -> Iterator[Row]:
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            mend = limits.TOO_LARGE if "limit" in str(error) else 'Put the cell in quotes, and write a " in it as "".'
-            raise InputError(f"{file} line {line} is not valid CSV ({error}). {mend}") from None
+            fix = limits.TOO_LARGE if "limit" in str(error) else 'Put the cell in quotes, and write a " in it as "".'
+            raise InputError(f"{file} line {line} is not valid CSV ({error}). {fix}") from None
         if cells is None:
             return
         names = [cell.strip() for cell in cells]

@@ -61,8 +61,8 @@ def locate(source: Source, kind: RowKind, cache: Path, held_out: bool = False) -
     splits = _splits(source, cache)
     name = source.split or _default_split(source, splits, kind, held_out)
     if name not in splits:
-        mend = "To take the first rows, set `number_of_samples`." if "[" in name else suggest(name, splits)
-        raise InputError(f"{source.path} has no split `{name}`. {mend}")
+        fix = "To take the first rows, set `number_of_samples`." if "[" in name else suggest(name, splits)
+        raise InputError(f"{source.path} has no split `{name}`. {fix}")
 
     def part(split: str) -> Part:
         details = [detail for detail in (source.subset, split if len(splits) > 1 else None) if detail]

@@ -45,12 +45,12 @@ def show_report(report: DataReport) -> Iterator[Text]:
         f"  {report.rows_read:,} read; {counted(report.train, 'example')} to train on, {report.eval:,} held out, "
         f"{sum(report.dropped.values()):,} dropped"
     )
-    yield from _tally(report.dropped, report.dropped_rows, "dropped: ", "red")
+    yield from _counts(report.dropped, report.dropped_rows, "dropped: ", "red")
     yield _line(
         f"  Repeats: {report.repeats:,}. Contradictions: {report.contradictions:,}. "
         f"Training prompts shared with the held-out set: {report.shared_prompts:,}."
     )
-    yield from _tally(report.findings, report.finding_rows, "", "yellow")
+    yield from _counts(report.findings, report.finding_rows, "", "yellow")
     if report.longer_wins is not None:
         best = max(report.longer_wins, 1 - report.longer_wins)
         yield _line(f"  The longer answer wins {report.longer_wins:.0%} of the pairs; length alone scores {best:.0%}.")
@@ -60,7 +60,7 @@ def show_report(report: DataReport) -> Iterator[Text]:
     yield _heading(f"Lengths in tokens, before the limits (max_length {report.max_length:,})")
     for side, lengths in report.lengths.items():
         yield from _histogram(side, lengths)
-    yield _line(f"  {report.cut_sentence()}")
+    yield _line(f"  {report.truncation_sentence()}")
 
     tokens = report.tokens
     yield _heading("Tokens in one epoch")
@@ -72,11 +72,11 @@ def show_report(report: DataReport) -> Iterator[Text]:
         yield _line(f"\n{warning}", "yellow")
 
 
-def _tally(counts: dict[str, int], rows: dict[str, list[str]], prefix: str, style: str) -> Iterator[Text]:
+def _counts(counts: dict[str, int], rows: dict[str, list[str]], prefix: str, style: str) -> Iterator[Text]:
     for what, count in counts.items():
         yield _line(f"  {count:>7,}  {prefix}{what}", style)
-        for place in rows[what][:_ROWS_SHOWN]:
-            yield _line(f"           {place}", "dim")
+        for location in rows[what][:_ROWS_SHOWN]:
+            yield _line(f"           {location}", "dim")
         if len(rows[what]) > _ROWS_SHOWN:
             yield _line("           ... (--json lists more)", "dim")
 

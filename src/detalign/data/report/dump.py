@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from detalign.config.hyperparameters import RowKind
-from detalign.data.split import Share
+from detalign.data.split import SourceSplit
 from detalign.data.tokenize.token_rows import write_token_row
 from detalign.errors import InputError
 
 
-def write_dump(path: Path, shares: list[Share], kind: RowKind) -> None:
-    read = (Path(file) for share in shares for file in share.stored.part.files if "://" not in file)
+def write_dump(path: Path, splits: list[SourceSplit], kind: RowKind) -> None:
+    read = (Path(file) for split in splits for file in split.stored.part.files if "://" not in file)
     if path.exists() and any(path.samefile(file) for file in read):
         raise InputError(f"--dump {path} is one of the experiment's own data files. Name another.")
     if path.is_dir():
@@ -25,7 +25,7 @@ def write_dump(path: Path, shares: list[Share], kind: RowKind) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with aside.open("w") as file:
-                file.writelines(json.dumps(row) + "\n" for row in _rows(shares, kind))
+                file.writelines(json.dumps(row) + "\n" for row in _rows(splits, kind))
             aside.replace(path)
         finally:
             aside.unlink(missing_ok=True)
@@ -33,18 +33,18 @@ def write_dump(path: Path, shares: list[Share], kind: RowKind) -> None:
         raise InputError(f"Cannot write --dump {path}: {error.strerror}. Name another place.") from None
 
 
-def _rows(shares: list[Share], kind: RowKind) -> Iterator[dict[str, Any]]:
+def _rows(splits: list[SourceSplit], kind: RowKind) -> Iterator[dict[str, Any]]:
     lists = 0
-    for share in shares:
-        groups = share.stored.records["group"]
+    for split in splits:
+        groups = split.stored.records["group"]
         ranked = np.zeros(len(groups), bool)
         ranked[1:] = groups[1:] == groups[:-1]
         ranked[:-1] |= ranked[1:]
         # A `weight` above 1 adds passes over the source, which follow the first.
-        first_pass, held_out, last = len(np.unique(share.train)), set(share.eval.tolist()), len(groups)
-        for index in np.concatenate([np.union1d(share.train[:first_pass], share.eval), share.train[first_pass:]]):
+        first_pass, held_out, last = len(np.unique(split.train)), set(split.eval.tolist()), len(groups)
+        for index in np.concatenate([np.union1d(split.train[:first_pass], split.eval), split.train[first_pass:]]):
             row = {"split": "eval" if index in held_out else "train"}
-            row |= write_token_row(share.stored.example(index), kind)
+            row |= write_token_row(split.stored.example(index), kind)
             if ranked[index]:
                 lists += bool(index <= last or groups[index] != groups[last])
                 yield row | {"group": lists}

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from detalign.data.split import LEAKED, Share, column
-from detalign.data.tally import SHOWN, Tally
+from detalign.data.counts import SHOWN, RowCounts
+from detalign.data.split import LEAKED, SourceSplit, column
 from detalign.data.tokenize.encoding import Recipe
 
 
@@ -49,16 +49,16 @@ class DataReport:
         ]
         lines += [f"  dropped {count:,}: {_with_rows(why, self.dropped_rows)}" for why, count in self.dropped.items()]
         if self.cut["prompts"] or self.cut["answers"]:
-            lines.append(f"  {self.cut_sentence()}")
+            lines.append(f"  {self.truncation_sentence()}")
         if self.longer_wins is not None:
             lines.append(f"  The chosen answer is the longer in {self.longer_wins:.0%} of the pairs.")
         lines += [f"  note, {count:,}: {_with_rows(what, self.finding_rows)}" for what, count in self.findings.items()]
         return "\n".join(lines + [f"  {warning}" for warning in self.warnings])
 
-    def cut_sentence(self) -> str:
+    def truncation_sentence(self) -> str:
         cut = self.cut
         return (
-            f"The limits cut {counted(cut['prompts'], 'prompt')} by {counted(cut['prompt_tokens'], 'token')}, "
+            f"The limits truncated {counted(cut['prompts'], 'prompt')} by {counted(cut['prompt_tokens'], 'token')}, "
             f"and {counted(cut['answers'], 'answer')} by {counted(cut['answer_tokens'], 'token')}."
         )
 
@@ -72,17 +72,17 @@ def _with_rows(what: str, rows: dict[str, list[str]]) -> str:
 
 
 def build_report(
-    shares: list[Share], recipe: Recipe, dropped: Tally, batch_size: int, streaming: bool, warnings: list[str]
+    splits: list[SourceSplit], recipe: Recipe, dropped: RowCounts, batch_size: int, streaming: bool, warnings: list[str]
 ) -> DataReport:
     # Each example once, whatever the weight of its source.
-    kept = [Share(share.stored, share.role, train=_distinct(share)) for share in shares]
-    lengths, uncut = (column(kept, "train", name).astype(np.int64) for name in ("lengths", "uncut"))
+    kept = [SourceSplit(split.stored, split.role, train=_distinct(split)) for split in splits]
+    lengths, untruncated = (column(kept, "train", name).astype(np.int64) for name in ("lengths", "untruncated"))
     labels, keys = column(kept, "train", "label"), column(kept, "train", "answer_keys")
     paired = recipe.kind == "paired"
 
-    findings = Tally()
-    for share in shares:
-        findings.merge(share.stored.notes)
+    findings = RowCounts()
+    for split in splits:
+        findings.merge(split.stored.notes)
     # The odd factor makes the order of the two answers count.
     forward, backward = (keys[:, a] * np.uint64(0x9E3779B97F4A7C15) + keys[:, 1 - a] for a in (0, 1))
     if recipe.kind == "unpaired":
@@ -92,20 +92,22 @@ def build_report(
     contradicted = np.isin(forward, backward) & (recipe.kind != "supervised")
     opposite = "another pair ranks the same answers the other way" if paired else "the same answer has both labels"
     for what, found in (("repeats an earlier example, and is kept", repeated), (opposite, contradicted)):
-        findings.add(what, _places(kept, found), int(found.sum()))
-    shared = np.isin(column(shares, "train", "prompt_key"), column(shares, "eval", "prompt_key"))
-    findings.add("marked for training, though its prompt is held out too", _places(shares, shared), int(shared.sum()))
+        findings.add(what, _locations(kept, found), int(found.sum()))
+    shared = np.isin(column(splits, "train", "prompt_key"), column(splits, "eval", "prompt_key"))
+    findings.add(
+        "marked for training, though its prompt is held out too", _locations(splits, shared), int(shared.sum())
+    )
 
-    lost = uncut - lengths
+    lost = untruncated - lengths
     sides = {"prompt": 0, "chosen": 1, "rejected": 2} if paired else {"prompt": 0, "answer": 1}
     return DataReport(
         kind=recipe.kind,
         max_length=recipe.limits.total,
         streaming=streaming,
-        sources=[_source(share) for share in shares],
-        rows_read=sum(share.stored.rows_read for share in shares),
-        train=sum(len(share.train) for share in shares),
-        eval=sum(len(share.eval) for share in shares),
+        sources=[_source(split) for split in splits],
+        rows_read=sum(split.stored.rows_read for split in splits),
+        train=sum(len(split.train) for split in splits),
+        eval=sum(len(split.eval) for split in splits),
         dropped=dropped.counts,
         dropped_rows=dropped.rows,
         repeats=int(repeated.sum()),
@@ -113,7 +115,7 @@ def build_report(
         shared_prompts=dropped.counts.get(LEAKED, 0) + int(shared.sum()),
         findings=findings.counts,
         finding_rows=findings.rows,
-        lengths={name: _histogram(uncut[:, side]) for name, side in sides.items()},
+        lengths={name: _histogram(untruncated[:, side]) for name, side in sides.items()},
         cut={
             "prompts": int(np.count_nonzero(lost[:, 0])),
             "prompt_tokens": int(lost[:, 0].sum()),
@@ -122,33 +124,33 @@ def build_report(
         },
         longer_wins=float(np.sign(lengths[:, 1] - lengths[:, 2]).mean() + 1) / 2 if paired else None,
         desirable=int((labels == 1).sum()) if recipe.kind == "unpaired" else None,
-        tokens=_tokens(shares, batch_size),
+        tokens=_tokens(splits, batch_size),
         warnings=warnings,
     )
 
 
-def _distinct(share: Share) -> Any:
-    kept = np.zeros(len(share.stored.records), bool)
-    kept[share.train] = kept[share.eval] = True
+def _distinct(split: SourceSplit) -> Any:
+    kept = np.zeros(len(split.stored.records), bool)
+    kept[split.train] = kept[split.eval] = True
     return np.flatnonzero(kept)
 
 
-def _places(shares: list[Share], found: Any) -> list[str]:
-    ends = np.cumsum([len(share.train) for share in shares])
-    each = (share.places(share.train[mine]) for share, mine in zip(shares, np.split(found, ends), strict=False))
+def _locations(splits: list[SourceSplit], found: Any) -> list[str]:
+    ends = np.cumsum([len(split.train) for split in splits])
+    each = (split.locations(split.train[mine]) for split, mine in zip(splits, np.split(found, ends), strict=False))
     return list(itertools.islice(itertools.chain.from_iterable(each), SHOWN))
 
 
-def _source(share: Share) -> dict[str, Any]:
-    stored = share.stored
+def _source(split: SourceSplit) -> dict[str, Any]:
+    stored = split.stored
     return {
         "name": stored.part.name,
         "layout": stored.layout["name"],
         "columns": stored.layout["columns"],
         "unused_columns": stored.layout["unused"],
         "rows_read": stored.rows_read,
-        "train": len(share.train),
-        "eval": len(share.eval),
+        "train": len(split.train),
+        "eval": len(split.eval),
         "weight": stored.part.source.weight,
     }
 
@@ -165,11 +167,11 @@ def _histogram(lengths: Any) -> dict[str, Any]:
     }
 
 
-def _tokens(shares: list[Share], batch_size: int) -> dict[str, int]:
-    lengths = column(shares, "train", "lengths").astype(np.int64)
+def _tokens(splits: list[SourceSplit], batch_size: int) -> dict[str, int]:
+    lengths = column(splits, "train", "lengths").astype(np.int64)
     sequences = 2 if lengths[:, 2].any() else 1
     widths = np.random.default_rng(0).permutation(lengths[:, 0] + lengths[:, 1:].max(axis=1))
     starts = np.arange(0, len(widths), batch_size)
     padded = sequences * np.maximum.reduceat(widths, starts) @ np.diff([*starts, len(widths)])
-    trained = column(shares, "train", "trained").sum(dtype=np.int64)
+    trained = column(splits, "train", "trained").sum(dtype=np.int64)
     return {"trained": int(trained), "packed": int(lengths.sum()), "padded": int(padded), "batch_size": batch_size}

@@ -1,4 +1,4 @@
-"""One row as examples: read, rendered, tokenized and cut."""
+"""One row as examples: read, rendered, tokenized and truncated."""
 
 import hashlib
 import itertools
@@ -16,11 +16,11 @@ from detalign.data.tokenize.sequences import NOTHING_TRAINED, Sequences
 from detalign.data.tokenize.spans import Renderer
 from detalign.data.tokenize.template import ChatTemplate
 from detalign.data.tokenize.token_rows import LAYOUTS, read_token_row
-from detalign.data.tokenize.truncation import Limits, cut_answer, cut_prompt
+from detalign.data.tokenize.truncation import Limits, truncate_answer, truncate_prompt
 from detalign.records import Answer, Example, Ids
 
 EQUAL = "chosen and rejected are equal"
-EQUAL_ONCE_CUT = "chosen and rejected are equal once cut"
+EQUAL_ONCE_CUT = "chosen and rejected are equal once truncated"
 SPECIAL_TOKENS = "the text holds special tokens of the model, which it will read as such"
 JOINED_SYSTEM = "the template takes no system turn there, so its text joins the user's turn"
 
@@ -45,9 +45,9 @@ class Recipe:
 
 
 @dataclass
-class Made:
+class EncodedExample:
     example: Example
-    uncut: Sequence[int]
+    untruncated: Sequence[int]
     """The lengths of the prompt and of each answer before the limits."""
     answer_keys: Sequence[int]
     """Hashes of each answer with all that it answers, to find repeats and contradictions."""
@@ -55,7 +55,7 @@ class Made:
 
 @dataclass
 class Outcome:
-    made: list[Made] = field(default_factory=list)
+    encoded: list[EncodedExample] = field(default_factory=list)
     prompt_key: int = 0
     """A hash of the prompt's text, which no tokenizer or limit changes."""
     dropped: list[str] = field(default_factory=list)
@@ -108,14 +108,14 @@ class Encoder:
     def encode_prompt(self, conversation: Conversation, answer_tokens: int, ids: Ids | None = None) -> Ids:
         """What training gives the model before an answer of that length. `ids` are those of a row of token ids."""
         if ids is not None:
-            return self._cut_prompt(ids, answer_tokens, plain=True)
+            return self._truncate_prompt(ids, answer_tokens, plain=True)
         turns = self._tidy(conversation.prompt, conversation, Outcome())
         if conversation.plain:
             ids, _ = self._sequences.plain(turns, [])
         else:
             self._template.check_tools(conversation)
             ids, _ = self._sequences.answers(Renderer(self._template, conversation, set()), turns, [])
-        return self._cut_prompt(ids, answer_tokens, conversation.plain)
+        return self._truncate_prompt(ids, answer_tokens, conversation.plain)
 
     def encode_scored(self, conversation: Conversation, answer: str) -> Example:
         """A prompt and one answer, which may be blank, as a reward model reads them."""
@@ -124,8 +124,8 @@ class Encoder:
             ids, (encoded,) = self._sequences.plain(turns, answers)
         else:
             ids, (encoded,) = self._sequences.scored(Renderer(self._template, conversation, set()), turns, answers)
-        short = self._cut_prompt(ids, len(encoded.ids), conversation.plain)
-        return Example(short, (cut_answer(encoded, self.recipe.limits.answer_room(len(short))),))
+        short = self._truncate_prompt(ids, len(encoded.ids), conversation.plain)
+        return Example(short, (truncate_answer(encoded, self.recipe.limits.answer_room(len(short))),))
 
     def _token_row(self, layout: str, row: dict[str, Any], outcome: Outcome) -> None:
         example = read_token_row(layout, row, self.recipe.kind, self.recipe.limits, self._vocabulary)
@@ -145,7 +145,9 @@ class Encoder:
             elif self._end_ids.isdisjoint(ids[-2:]):
                 outcome.notes.add("an answer's ids do not end with EOS or the end of a turn")
         outcome.prompt_key = _key(prompt, answers if len(prompt) == 1 else None)
-        outcome.made = [Made(example, [len(prompt), *map(len, answers)], [_key(prompt, ids) for ids in answers])]
+        outcome.encoded = [
+            EncodedExample(example, [len(prompt), *map(len, answers)], [_key(prompt, ids) for ids in answers])
+        ]
 
     @staticmethod
     def _check_desirable(label: bool | None) -> None:
@@ -175,22 +177,24 @@ class Encoder:
         else:
             prompt_ids, encoded = sequences.answers(renderer, prompt, answers)
 
-        # One cut of the prompt serves all its answers, so that a batch can share it.
-        short = self._cut_prompt(prompt_ids, max(len(answer.ids) for answer in encoded), conversation.plain)
-        cut = [cut_answer(answer, self.recipe.limits.answer_room(len(short))) for answer in encoded]
+        # One truncation of the prompt serves all its answers, so that a batch can share it.
+        short = self._truncate_prompt(prompt_ids, max(len(answer.ids) for answer in encoded), conversation.plain)
+        cut = [truncate_answer(answer, self.recipe.limits.answer_room(len(short))) for answer in encoded]
         if not all(answer.weights.any() for answer in cut):
             raise Unusable(NOTHING_TRAINED)
 
-        def made(sides: tuple[int, ...], label: bool | None = None, margin: float = 0.0) -> Made:
+        def example_of(sides: tuple[int, ...], label: bool | None = None, margin: float = 0.0) -> EncodedExample:
             example = Example(short, tuple(cut[side] for side in sides), label=label, margin=margin)
-            return Made(example, [len(prompt_ids), *(len(encoded[s].ids) for s in sides)], [keys[s] for s in sides])
+            return EncodedExample(
+                example, [len(prompt_ids), *(len(encoded[s].ids) for s in sides)], [keys[s] for s in sides]
+            )
 
         if len(answers) == 1:
-            only = made((0,), conversation.label if kind == "unpaired" else None)
-            outcome.made = [_with_prompt_trained(only) if self.recipe.train_on == "all" else only]
+            only = example_of((0,), conversation.label if kind == "unpaired" else None)
+            outcome.encoded = [_with_prompt_trained(only) if self.recipe.train_on == "all" else only]
             return
         if self.recipe.scoring:
-            outcome.made = [made((0, len(answers) - 1), margin=conversation.margin)]
+            outcome.encoded = [example_of((0, len(answers) - 1), margin=conversation.margin)]
             return
         scores = [conversation.scores[rank] if conversation.scores else -rank for rank in ranked]
         for better, worse in itertools.combinations(range(len(answers)), 2):
@@ -201,9 +205,9 @@ class Encoder:
                     EQUAL if np.array_equal(encoded[better].ids, encoded[worse].ids) else EQUAL_ONCE_CUT
                 )
             elif kind == "paired":
-                outcome.made.append(made((better, worse), margin=conversation.margin))
+                outcome.encoded.append(example_of((better, worse), margin=conversation.margin))
             else:
-                outcome.made += [made((better,), True), made((worse,), False)]
+                outcome.encoded += [example_of((better,), True), example_of((worse,), False)]
 
     def _usable_answers(self, conversation: Conversation, outcome: Outcome) -> dict[int, list[Turn]]:
         """By rank: the best for SFT, the best and the worst for an unpaired loss, else all that are not blank."""
@@ -239,14 +243,16 @@ class Encoder:
             outcome.notes.add(JOINED_SYSTEM)
         return joined
 
-    def _cut_prompt(self, ids: Ids, longest_answer: int, plain: bool) -> Ids:
+    def _truncate_prompt(self, ids: Ids, longest_answer: int, plain: bool) -> Ids:
         least = int(ids[0] == self._bos) + (0 if plain else self._generation_prompt)
-        return cut_prompt(ids, self.recipe.limits.prompt_room(len(ids), longest_answer, max(least, 1)), self._bos)
+        return truncate_prompt(ids, self.recipe.limits.prompt_room(len(ids), longest_answer, max(least, 1)), self._bos)
 
 
-def _with_prompt_trained(made: Made) -> Made:
-    """For `train_on: all`. The limits have had their say, and now the first token alone counts as prompt."""
-    prompt, (answer,), moved = made.example.prompt, made.example.answers, len(made.example.prompt) - 1
+def _with_prompt_trained(encoded: EncodedExample) -> EncodedExample:
+    """For `train_on: all`. After truncation, only the first token counts as the prompt."""
+    prompt, (answer,), moved = encoded.example.prompt, encoded.example.answers, len(encoded.example.prompt) - 1
     weights = np.concatenate([np.ones(moved, np.float32), answer.weights])
     example = Example(prompt[:1], (Answer(np.concatenate([prompt[1:], answer.ids]), weights),))
-    return Made(example, [made.uncut[0] - moved, made.uncut[1] + moved], made.answer_keys)
+    return EncodedExample(
+        example, [encoded.untruncated[0] - moved, encoded.untruncated[1] + moved], encoded.answer_keys
+    )

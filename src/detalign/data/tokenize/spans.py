@@ -41,7 +41,7 @@ class Renderer:
         reasoning = turn.extra.get("reasoning_content", "").strip()
 
         if not reasoning and text.count("</think>") > 1 and (inline := _THOUGHT.match(turn.content)):
-            # The template wrote an empty block before the answer's own: it wants the reasoning apart.
+            # The template wrote an empty block before the answer's own: it takes the reasoning in a field of its own.
             apart = Turn(turn.role, turn.content[inline.end() :], turn.extra | {"reasoning_content": inline[1].strip()})
             return self.answer(before, opening, apart)
         if reasoning and reasoning not in text and thinks and "tool_calls" not in turn.extra:
@@ -68,7 +68,7 @@ class Renderer:
         return content.strip() in text or all(piece.strip() in text for piece in self.template.markers.split(content))
 
     def scored(self, before: list[Turn], opening: str, answer: list[Turn]) -> tuple[str, str]:
-        """The whole conversation as the template writes it, parted where the answer starts."""
+        """The whole conversation as the template writes it, split where the answer starts."""
         whole = self.render(before + answer)
         start, _ = self._start(before + answer, len(before), opening, whole, asking=False)
         return whole[:start], whole[start:]
@@ -117,7 +117,7 @@ class Renderer:
         if not text.startswith(opening[: len(opening) - len(self.template.generation_prompt)]):
             shift = self._edge(turns, index - 1, text, 1, asking)
             opening = opening[self._edge(turns[:index], index - 1, opening, 1) :]
-        agreed = self.template.parting(opening, text[shift:])
+        agreed = self.template.common_prefix_length(opening, text[shift:])
         return shift + agreed, opening[agreed:]
 
     def _edge(self, turns: list[Turn], index: int, text: str, side: int, asking: bool = True) -> int:

@@ -51,7 +51,9 @@ class ChatTemplate:
         self._dialect = self._find_dialect()
         opening, unasked = self._try([_USER], asking=True), self._try([_USER])
         self._always_asks = opening == unasked
-        self.generation_prompt = opening[self.parting(opening, unasked) :] or opening.partition(_USER.content)[2]
+        self.generation_prompt = (
+            opening[self.common_prefix_length(opening, unasked) :] or opening.partition(_USER.content)[2]
+        )
         self.takes_system = _SYSTEM.content in self._try([_SYSTEM, _USER], asking=True)
         late = self._try([Turn("system", "First."), _USER, _ANSWER, _SYSTEM, _LATER], asking=True)
         self._takes_late_system = _SYSTEM.content in late and "First." in late
@@ -75,7 +77,7 @@ class ChatTemplate:
             problem = "it leaves out what the user or the assistant says"
         except Unusable as error:
             problem = str(error)
-        raise InputError(f"The chat template cannot be used: {problem}. Mend it, or set `chat_template: chatml`.")
+        raise InputError(f"The chat template cannot be used: {problem}. Fix it, or set `chat_template: chatml`.")
 
     def _closing(self, at_end: str) -> str:
         found = list(self.markers.finditer(at_end))
@@ -198,7 +200,7 @@ class ChatTemplate:
             kept.append(Turn("user", "\n\n".join(last + waiting)))
         return kept
 
-    def parting(self, first: str, second: str) -> int:
+    def common_prefix_length(self, first: str, second: str) -> int:
         """How far two texts agree, without ending inside a marker or a word of the first."""
         end = common_length(first, second)
         for match in self.markers.finditer(first, max(0, end - 64), end + 64):
@@ -240,7 +242,7 @@ class ChatTemplate:
         return [*self.markers.findall(self._between), self.end_of_turn][0]
 
     def stops(self) -> list[str]:
-        """The markers at which a model with this template has finished speaking."""
+        """The markers at which a model with this template has ended its turn."""
         stops = [self.end_of_turn]
         thoughtful = replace(_ANSWER, extra={"reasoning_content": "Zq9thought"})
         inside = self._try([_USER, thoughtful]).partition("Zq9thought")[2].partition(_ANSWER.content)[0]

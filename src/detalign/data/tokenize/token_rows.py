@@ -57,7 +57,7 @@ def read_token_row(layout: str, row: dict[str, Any], kind: RowKind, limits: Limi
     ):
         if limit and length > limit:
             raise BrokenRow(
-                f"its {length} tokens are more than `{key}` ({limit}), and ids are never cut. Raise `{key}`."
+                f"its {length} tokens are more than `{key}` ({limit}), and ids are never truncated. Raise `{key}`."
             )
     label = read_label(row["label"], kind) if layout == "labelled tokens" else None
     return Example(prompt, tuple(answers), label=label, margin=read_margin(row))

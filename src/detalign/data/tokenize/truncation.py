@@ -15,7 +15,7 @@ class Limits:
     answer: int | None = None
 
     def prompt_room(self, length: int, longest_answer: int, least: int) -> int:
-        """A prompt gives way to the answer, down to `max_prompt_length` or, without one, to half of the total."""
+        """A prompt is truncated first, down to `max_prompt_length` or, without one, to half of the total."""
         assured = self.prompt if self.prompt and self.prompt < self.total else max(self.total // 2, least)
         spare = self.total - min(longest_answer, self.answer or self.total)
         room = min(length, self.prompt or length, max(assured, spare), self.total - 1)
@@ -27,7 +27,7 @@ class Limits:
         return min(self.total - prompt_length, self.answer or self.total)
 
 
-def cut_prompt(ids: Ids, room: int, bos: int | None) -> Ids:
+def truncate_prompt(ids: Ids, room: int, bos: int | None) -> Ids:
     """Drops the oldest tokens, but not BOS."""
     if len(ids) <= room:
         return ids
@@ -35,7 +35,7 @@ def cut_prompt(ids: Ids, room: int, bos: int | None) -> Ids:
     return np.concatenate([ids[:kept], ids[len(ids) - room + kept :]])
 
 
-def cut_answer(answer: Answer, room: int) -> Answer:
+def truncate_answer(answer: Answer, room: int) -> Answer:
     """Drops the last tokens. No EOS takes their place: the answer does not end there."""
     if len(answer.ids) <= room:
         return answer

@@ -8,7 +8,7 @@ SHOWN = 100
 
 
 @dataclass
-class Tally:
+class RowCounts:
     counts: dict[str, int] = field(default_factory=dict)
     rows: dict[str, list[Any]] = field(default_factory=dict)
 
@@ -23,6 +23,6 @@ class Tally:
             if row not in shown[-1:]:
                 shown.append(row)
 
-    def merge(self, other: "Tally") -> None:
+    def merge(self, other: "RowCounts") -> None:
         for what, count in other.counts.items():
             self.add(what, other.rows[what], count)
