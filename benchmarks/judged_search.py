@@ -100,6 +100,7 @@ def run_ours(folder: Path, seed: int, side: str) -> dict[str, Any]:
         "datasets": [str(folder / "train.jsonl")],
         "eval_datasets": [str(folder / "test.jsonl")],
         "samples": 0,
+        "packing": False,  # all sequences have 15 tokens, so on the CPU packing costs more than it saves
         "cache_dir": str(run.with_suffix(".cache")),
         "dpo_beta": {"type": "categorical", "vals": BETAS},
         "training_args": shared_arguments(seed) | {"learning_rate": {"type": "categorical", "vals": RATES}},

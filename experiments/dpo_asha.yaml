@@ -1,15 +1,17 @@
-# 32 random DPO trials, of which most are stopped at step 25 or 100. See docs/search.md.
+# 32 random DPO trials, of which most are stopped at step 100. See docs/search.md.
 name: dpo-asha
 entrypoint: python3 -m determined.launch.torch_distributed -- python3 -m detalign.entrypoints.dpo
 resources:
   slots_per_trial: 1
 searcher:
   name: adaptive_asha
-  metric: eval_accuracy # unlike eval_loss, it compares across betas and losses
+  metric: eval_win_rate # against the starting model; pair accuracy cannot see what a model writes
   smaller_is_better: false
   max_trials: 32
   time_metric: batches
   max_time: 400 # the same as max_steps
+  mode: aggressive
+  max_rungs: 2 # at step 25 these trials would not differ yet
   max_concurrent_trials: 4
 log_policies:
   - {name: no retry, pattern: "A restart cannot mend this", action: cancel_retries}
@@ -20,6 +22,9 @@ hyperparameters:
   model_name: HuggingFaceTB/SmolLM2-135M-Instruct
   datasets: [argilla/dpo-mix-7k]
   max_length: 1024
+  # A public reward model. Name your own (runs/rm, experiment:ID), a function or an endpoint: see docs/judging.md.
+  judge: Skywork/Skywork-Reward-V2-Qwen3-0.6B
+  generation: {prompts: 256, max_new_tokens: 256}
   dpo_loss: {type: categorical, vals: [sigmoid, hinge, apo_zero]}
   dpo_beta: {type: log, base: 10, minval: -2, maxval: -0.3}
   training_args:

@@ -5,7 +5,7 @@ resources:
   slots_per_trial: 1
 searcher:
   name: grid
-  metric: eval_accuracy # unlike eval_loss, it compares across betas
+  metric: eval_win_rate # against the starting model; pair accuracy cannot see what a model writes
   smaller_is_better: false
   max_concurrent_trials: 4
 log_policies:
@@ -17,6 +17,9 @@ hyperparameters:
   model_name: HuggingFaceTB/SmolLM2-135M-Instruct
   datasets: [argilla/dpo-mix-7k]
   max_length: 1024
+  # A public reward model. Name your own (runs/rm, experiment:ID), a function or an endpoint: see docs/judging.md.
+  judge: Skywork/Skywork-Reward-V2-Qwen3-0.6B
+  generation: {prompts: 256, max_new_tokens: 256}
   dpo_beta: {type: categorical, vals: [0.05, 0.2]}
   training_args:
     learning_rate: {type: log, base: 10, minval: -6.5, maxval: -5.5, count: 3}

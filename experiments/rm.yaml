@@ -1,4 +1,4 @@
-# A reward model, which `detalign score` can then apply to any file of pairs.
+# A reward model, which can then judge a DPO search (`judge`) or score a file of pairs (`detalign score`).
 name: rm
 entrypoint: python3 -m determined.launch.torch_distributed -- python3 -m detalign.entrypoints.rm
 resources:

@@ -87,10 +87,10 @@ def test_marked_sizes_compile_once_even_if_two_are_equal_at_first():
     assert len(graphs) == 1
 
 
-def test_determineds_trial_gives_its_config_and_step():
+def test_determineds_trial_gives_its_config():
     det = pytest.importorskip("determined")
     trial = det.TrialInfo(1, 2, 0, {}, {"name": "ours"}, 7, 1, False, None)
-    assert (private_api.experiment_config(trial), private_api.steps_completed(trial)) == ({"name": "ours"}, 7)
+    assert private_api.experiment_config(trial) == {"name": "ours"}
 
 
 def test_the_core_api_reports_a_checkpoint_from_its_uuid_sizes_and_metadata():

@@ -85,11 +85,6 @@ def experiment_config(trial: Any) -> dict[str, Any]:
     return trial._config
 
 
-def steps_completed(trial: Any) -> int:
-    """The step of the latest checkpoint, from Determined's `TrialInfo`."""
-    return trial._steps_completed
-
-
 def report_checkpoint(core: Any, uuid: str, sizes: dict[str, int], step: int) -> None:
     """Tells the master of a checkpoint that was uploaded without the Core API."""
     core.checkpoint._report_checkpoint(uuid, sizes, {"steps_completed": step})

@@ -14,6 +14,9 @@ GRID = {"name": "grid", "metric": "eval_accuracy", "smaller_is_better": False}
 RANDOM = GRID | {"name": "random", "max_trials": 1}
 ASHA = GRID | {"name": "adaptive_asha", "max_trials": 4, "max_time": 8, "time_metric": "batches"}
 BETAS = {"dpo_beta": {"type": "categorical", "vals": [0.1, 0.2]}}
+RATES = {"training_args": {"learning_rate": {"type": "categorical", "vals": [1e-6, 1e-5]}}}
+WINS = GRID | {"metric": "eval_win_rate"}
+ENDPOINT = {"endpoint": "http://127.0.0.1:1/v1", "model": "m"}
 LOSSES = {"dpo_loss": {"type": "categorical", "vals": ["robust", "sigmoid"]}}
 
 
@@ -31,6 +34,13 @@ def check(tmp_path, hyperparameters, searcher, method="dpo", for_cluster=True, *
         (BETAS, GRID | {"metric": "accuracy"}, "never reported. Did you mean `eval_accuracy`"),
         (BETAS | {"eval_fraction": 0}, GRID, "never reported with `eval_fraction: 0`"),
         (BETAS, ASHA | {"time_metric": "steps"}, "Write `batches`"),
+        (BETAS, WINS, "`eval_win_rate` is never reported. It needs a judge"),
+        ({"eval_fraction": 0}, WINS | {"name": "single"}, "It needs a judge"),
+        (BETAS | {"training_args": {"metric_for_best_model": "win_rate"}}, GRID, "It needs a judge"),
+        (BETAS | {"judge": ENDPOINT}, GRID | {"metric": "eval_score"}, "gives no scores"),
+        (BETAS | {"samples": 0}, GRID | {"metric": "eval_kl"}, "turns generation off"),
+        (BETAS | {"judge": "org/rm", "eval_fraction": 0}, WINS, "the judge has no prompts"),
+        (BETAS | {"judge": "nowhere.py:f"}, WINS, "no file nowhere.py"),
     ],
 )
 def test_refused(tmp_path, hyperparameters, searcher, message):
@@ -56,6 +66,10 @@ def test_a_metric_of_another_method_is_refused(tmp_path):
         (BETAS, GRID | {"metric": "eval_length_accuracy"}, "does not depend on the model"),
         (BETAS, GRID | {"name": "single"}, "one random value"),
         (BETAS | {"training_args": {"max_steps": 4}}, ASHA, "`searcher.max_time` is 8"),
+        (RATES, GRID, "ranks learning rates on `eval_accuracy` alone"),
+        (RATES | {"judge": "org/rm"}, WINS | {"smaller_is_better": True}, "takes the lowest `eval_win_rate`"),
+        (BETAS | {"training_args": {"warmup_steps": 2}}, ASHA, "first rung is at step 2, within the 2 steps"),
+        (BETAS | {"samples": 0, "generation": {"prompts": 9}}, GRID, "`generation` has no effect"),
     ],
 )
 def test_warned(tmp_path, hyperparameters, searcher, warning):

@@ -85,6 +85,11 @@ def test_a_reward_model_is_evaluated_on_pairs(files):
     assert evaluate(files, folder)["models"][0]["metrics"] == {"eval_accuracy": expected}
 
 
+def test_what_a_judge_prints_stays_out_of_the_json(files):
+    (files / "loud.py").write_text("def f(completions):\n    print('scoring')\n    return list(map(len, completions))")
+    assert evaluate(files, files / "adapter", "--judge", f"{files}/loud.py:f")["models"]
+
+
 def test_bad_input(files):
     data = ("--data", files / "pairs.jsonl")
     assert "--baseline" in detalign("eval", files / "base", *data, status=2).err

@@ -76,6 +76,12 @@ def test_an_answer_ends_where_the_positions_do():
     assert [len(row[0].ids) for row in sampler.sample(PROMPTS, Sampling(12))] == [12, 7, 12, 11, 11, 2]
 
 
+def test_a_prompt_past_the_stated_positions_of_a_stretched_model_is_answered():
+    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
+    sampler = sampler_of(tiny_model(vocab_size=2000, max_position_embeddings=8, rope_parameters=rope))
+    assert len(sampler.sample(PROMPTS[-1:], Sampling(3))[0][0].ids) == 3
+
+
 def assert_fits(counts, probabilities):
     """Pearson's test, at about one false alarm in 100,000. Rare outcomes are pooled."""
     counts, expected = np.asarray(counts), np.asarray(probabilities) * sum(counts)

@@ -2,15 +2,12 @@ import copy
 
 import numpy as np
 import pytest
-import torch
 
 from detalign.data.examples import in_memory
 from detalign.data.tokenize.tokenizer import PLAIN
-from detalign.distributed.placement import Placement
-from detalign.models.scorer import Scorer
 from detalign.records import Answer, Example
-from detalign.training.samples import answer, sample_prompts, user_text
-from tests.support.models import small_tokenizer, tiny_model
+from detalign.training.samples import sample_prompts, user_text
+from tests.support.models import small_tokenizer
 
 TURNS = [{"role": role, "content": text} for role, text in [("user", "Hi"), ("assistant", "Yes"), ("user", "A <b>?")]]
 BRACKETS = "{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
@@ -34,10 +31,3 @@ def test_an_example_that_is_trained_whole_is_prompted_with_its_first_turn_or_hal
     chat, text = encode(tokenizer, TURNS[:2], asking=False), list(range(10, 20))
     held_out = in_memory([Example(np.array(ids[:1], np.int32), (Answer.trained(ids[1:]),)) for ids in (chat, text)])
     assert sample_prompts(held_out, 2, tokenizer) == [encode(tokenizer, TURNS[:1]), text[:5]]
-
-
-def test_a_prompt_past_the_stated_positions_of_a_stretched_model_is_answered():
-    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
-    model = tiny_model(vocab_size=len(small_tokenizer()), max_position_embeddings=8, rope_parameters=rope)
-    scorer = Scorer(model, Placement(torch.device("cpu")))
-    assert answer(model, scorer, small_tokenizer(), [list(range(30, 42))], 3) != [""]

@@ -122,6 +122,7 @@ class Flaky:
     """An evaluator of even steps, which is down at one of them."""
 
     down_at: int | None
+    activity = "judging"
 
     def evaluate(self, validation):
         if validation.step == self.down_at:

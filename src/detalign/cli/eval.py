@@ -1,6 +1,8 @@
 """`detalign eval`."""
 
+import contextlib
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -63,12 +65,13 @@ def evaluate(
     source = Source(path=data, columns=parse_columns(column))
     settings = None if judge is None else parse_judge(judge)
 
-    from detalign.evaluation.models import evaluate
-    from detalign.generation.sampler import Sampling
-    from detalign.reports import evaluation as reporting
+    with contextlib.redirect_stdout(sys.stderr):  # libraries and a judge's function may print
+        from detalign.evaluation.models import evaluate
+        from detalign.generation.sampler import Sampling
+        from detalign.reports import evaluation as reporting
 
-    sampling = Sampling(max_new_tokens, temperature, top_p, answers, seed, max_tokens_per_batch)
-    evaluation = evaluate(models, source, baseline, settings, sampling, prompts, cache_folder(), trust_remote_code)
+        sampling = Sampling(max_new_tokens, temperature, top_p, answers, seed, max_tokens_per_batch)
+        evaluation = evaluate(models, source, baseline, settings, sampling, prompts, cache_folder(), trust_remote_code)
     if as_json:
         print(json.dumps(reporting.as_json(evaluation), indent=2))
     else:

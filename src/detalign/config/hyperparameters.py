@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from detalign.config.base import Section
+from detalign.config.judge import JUDGED_PROMPTS, JUDGED_TOKENS, UNJUDGED_PROMPTS, Generation, JudgeSettings
 from detalign.config.migration import advice
 from detalign.config.sections import BAdam, ChatTokens, Lora, ModelKwargs, Sample, Source, Wandb
 from detalign.config.training_args import check_training_args
@@ -63,6 +64,9 @@ class Hyperparameters(Section):
     badam: BAdam | None = None
     router_aux_loss_coef: NonNegativeFloat | None = None
 
+    judge: JudgeSettings | None = None
+    generation: Generation = Generation()
+
     cache_dir: str | None = None
     samples: NonNegativeInt = 4
     sample_max_new_tokens: PositiveInt = 64
@@ -105,7 +109,30 @@ class Hyperparameters(Section):
             raise ValueError("no data. Set `datasets` to a list of files or Hub ids.")
         if self.quantization and not self.lora:
             raise ValueError("`quantization` freezes the weights, so it needs an adapter. Add `lora: {}`.")
+        if self.is_reward_model and (self.judge or self.generation != Generation()):
+            raise ValueError("a reward model writes no answers to judge. Remove `judge` and `generation`.")
+        if self.judge and not (self.holds_out or self.generation.datasets):
+            raise ValueError(
+                "with `eval_fraction: 0` the judge has no prompts. Hold data out, or set `generation.datasets`."
+            )
         return self
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.eval_fraction or self.eval_datasets)
+
+    @property
+    def answers_prompts(self) -> bool:
+        """Whether validation compares the model's answers with the starting model's, if there are prompts."""
+        return not self.is_reward_model and bool(self.judge or self.samples)
+
+    @property
+    def prompts_to_answer(self) -> int:
+        return self.generation.prompts or (JUDGED_PROMPTS if self.judge else UNJUDGED_PROMPTS)
+
+    @property
+    def max_new_tokens(self) -> int:
+        return self.generation.max_new_tokens or (JUDGED_TOKENS if self.judge else self.sample_max_new_tokens)
 
     @property
     def model(self) -> str:

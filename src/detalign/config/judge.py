@@ -16,6 +16,7 @@ from pydantic import (
 
 from detalign.config.base import Section
 from detalign.config.sections import Source
+from detalign.metrics import Direction
 
 MAX_TOKENS_PER_BATCH = 32_768
 SCORING_TOKENS = 8192
@@ -27,8 +28,15 @@ UNJUDGED_PROMPTS = 16
 
 FLAG_METRICS = {"unchanged": "eval_unchanged", "degenerate": "eval_degenerate"}
 """A flag is reported as a metric of 0 or 1, so that it reaches all that metrics reach."""
-ANSWER_METRICS = ("eval_kl", "eval_answer_tokens", "eval_stop_rate", "eval_repeat_rate", *FLAG_METRICS.values())
-JUDGE_METRICS = ("eval_win_rate", "eval_lc_win_rate", "eval_score", "eval_unjudged_rate")
+ANSWER_METRICS: dict[str, Direction | None] = {
+    **dict.fromkeys(("eval_kl", "eval_answer_tokens")),
+    "eval_stop_rate": "higher",
+    **dict.fromkeys(("eval_repeat_rate", *FLAG_METRICS.values()), "lower"),
+}
+JUDGE_METRICS: dict[str, Direction | None] = {
+    **dict.fromkeys(("eval_win_rate", "eval_lc_win_rate", "eval_score"), "higher"),
+    "eval_unjudged_rate": "lower",
+}
 
 _FUNCTION = re.compile(r"(.+\.py|(?!(experiment|trial):)[A-Za-z_][\w.]*):[A-Za-z_][\w.]*")
 _KINDS = ("reward_model", "function", "endpoint")
@@ -102,8 +110,8 @@ class JudgeSettings(Section):
         return f"{self.model} at {self.endpoint}" if self.endpoint else getattr(self, self.kind)
 
     @property
-    def metrics(self) -> set[str]:
-        return set(JUDGE_METRICS) - ({"eval_score"} if self.endpoint else set())
+    def metrics(self) -> dict[str, Direction | None]:
+        return {name: better for name, better in JUDGE_METRICS.items() if not (self.endpoint and name == "eval_score")}
 
 
 class Generation(Section):

@@ -1,6 +1,10 @@
 """Everything that can be found wrong with an experiment before any of it runs."""
 
+import math
+from pathlib import Path
+
 from detalign.config.combinations import check_trial
+from detalign.config.judge import ANSWER_METRICS, JUDGE_METRICS, Generation
 from detalign.config.libraries import integration_warnings
 from detalign.config.settings import MODERN_GPU, Hardware, Settings, resolve_settings
 from detalign.config.training_args import no_effect_warnings
@@ -34,8 +38,9 @@ def check_experiment(experiment: Experiment, for_cluster: bool = True) -> list[s
         with naming(experiment.path, point):
             settings = checked_settings(hp, experiment.slots, MODERN_GPU)
             _check_searcher_metrics(experiment, hp)
+            _check_judge_files(hp)
         warnings += _length_warnings(experiment, settings) + no_effect_warnings(hp.training_args)
-        warnings += integration_warnings(settings, for_cluster)
+        warnings += integration_warnings(settings, for_cluster) + _judging_warnings(experiment, hp, settings)
     return list(dict.fromkeys(warnings))
 
 
@@ -45,31 +50,71 @@ def checked_settings(hp: Method, slots: int, hardware: Hardware) -> Settings:
     check_trial(hp, settings)
     metric, known = settings.metric_for_best_model, [name for name in hp.validation_metrics if name.startswith("eval_")]
     if metric and metric not in known:
-        raise InputError(
-            f"`training_args.metric_for_best_model`: `{metric}` is never reported. {suggest(metric, known)}"
-        )
+        raise InputError(f"`training_args.metric_for_best_model`: {_never_reported(metric, hp, set(known))}")
     return settings
+
+
+def check_searcher_metric(metric: str, hp: Method) -> None:
+    """A trial checks this too, since a file may be submitted unchecked, and the metric is first missed at its end."""
+    if metric in ANSWER_METRICS | JUDGE_METRICS and metric not in hp.validation_metrics:
+        raise InputError(f"`searcher.metric`: {_never_reported(metric, hp, set(hp.validation_metrics))}")
 
 
 def _check_searcher_metrics(experiment: Experiment, hp: Method) -> None:
     searcher, reported = experiment.searcher, set(hp.validation_metrics)
-    if searcher.name != "single" and not (hp.eval_fraction or hp.eval_datasets):
+    check_searcher_metric(searcher.metric, hp)
+    has_own_prompts = hp.generation.datasets and searcher.metric in ANSWER_METRICS | JUDGE_METRICS
+    if searcher.name != "single" and not (hp.holds_out or has_own_prompts):
         raise InputError(
             f"a search compares trials by `{searcher.metric}`, which is never reported with `eval_fraction: 0`. "
             "Hold data out: raise `eval_fraction`, or set `eval_datasets`."
         )
-    if searcher.metric not in reported and (hp.eval_fraction or hp.eval_datasets):
-        raise InputError(
-            f"`searcher.metric`: `{searcher.metric}` is never reported. {_nearest(searcher.metric, reported)}"
-        )
+    if searcher.metric not in reported and hp.holds_out:
+        raise InputError(f"`searcher.metric`: {_never_reported(searcher.metric, hp, reported)}")
     if searcher.rungs and searcher.time_metric not in reported:
         raise InputError(
             f"`searcher.time_metric`: `{searcher.time_metric}` is never reported. Write `batches`, which counts steps."
         )
 
 
-def _nearest(metric: str, reported: set[str]) -> str:
-    return f"Did you mean `eval_{metric}`?" if f"eval_{metric}" in reported else suggest(metric, reported)
+def _never_reported(metric: str, hp: Method, reported: set[str]) -> str:
+    if metric not in ANSWER_METRICS | JUDGE_METRICS:
+        fix = f"Did you mean `eval_{metric}`?" if f"eval_{metric}" in reported else suggest(metric, reported)
+    elif hp.is_reward_model:
+        fix = "A reward model writes no answers. Use `eval_accuracy`."
+    elif metric in ANSWER_METRICS:
+        fix = "`samples: 0` without a judge turns generation off. Remove it."
+    elif hp.judge:
+        fix = "An endpoint compares answers, and gives no scores. Use `eval_win_rate`."
+    else:
+        fix = "It needs a judge. Set `judge` to a reward model, a function or an endpoint."
+    return f"`{metric}` is never reported. {fix}"
+
+
+def _check_judge_files(hp: Method) -> None:
+    """An absolute path may exist on the cluster alone."""
+    if not hp.judge:
+        return
+    module = (hp.judge.function or "").rpartition(":")[0]
+    for name in filter(None, (module if module.endswith(".py") else None, hp.judge.rubric)):
+        if not (path := Path(name).expanduser()).is_absolute() and not path.is_file():
+            raise InputError(f"`judge`: there is no file {name}. A relative path starts at {Path.cwd()}.")
+
+
+def _judging_warnings(experiment: Experiment, hp: Method, settings: Settings) -> list[str]:
+    searcher, warnings = experiment.searcher, []
+    if not hp.answers_prompts and hp.generation != Generation():
+        warnings.append("`generation` has no effect, since `samples: 0` without a judge turns generation off.")
+    if len(searcher.rungs) > 1 and searcher.time_metric == "batches":
+        steps = settings.max_steps if settings.max_steps > 0 else searcher.rungs[-1]
+        given = settings.training_args["warmup_steps"]
+        warmup = given if given >= 1 else math.ceil(given * steps)
+        if searcher.rungs[0] <= warmup and settings.lr_scheduler_type != "constant":
+            warnings.append(
+                f"ASHA's first rung is at step {searcher.rungs[0]}, within the {warmup:g} steps of warm-up, so it "
+                "will stop trials before they differ. Lower `warmup_steps` or `searcher.max_rungs`."
+            )
+    return warnings
 
 
 def _length_warnings(experiment: Experiment, settings: Settings) -> list[str]:
@@ -93,7 +138,13 @@ def search_warnings(experiment: Experiment) -> list[str]:
     if searcher.metric == "eval_loss" and scaling:
         warnings.append(
             f"The search compares `eval_loss` across {', '.join(scaling)}, and the loss has another scale at each "
-            "value. Search on `eval_accuracy`, with `smaller_is_better: false`."
+            "value. Search on `eval_win_rate` or `eval_accuracy`, with `smaller_is_better: false`."
+        )
+    on_pairs = experiment.method == "dpo" and searcher.metric.endswith(("accuracy", "accuracies"))
+    if on_pairs and searcher.name != "single" and "training_args.learning_rate" in axes:
+        warnings.append(
+            f"The search ranks learning rates on `{searcher.metric}` alone, which cannot see how far a model moved or "
+            "what it writes, so the winner may be no better than the start. Set `judge`, and search on `eval_win_rate`."
         )
     return warnings + _direction_warnings(experiment)
 
@@ -107,6 +158,8 @@ def _direction_warnings(experiment: Experiment) -> list[str]:
     if searcher.metric not in directions:
         return []
     better = directions[searcher.metric]
+    if better is None and searcher.metric in ANSWER_METRICS:
+        return []
     if better is None:
         compares = searcher.name != "single"
         return [f"`{searcher.metric}` does not depend on the model, so it cannot rank trials."] * compares

@@ -1,8 +1,10 @@
 """The bytes that one device holds at the worst moment of a step. Each term is a tensor that training really makes."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from detalign.config.judge import SCORING_TOKENS
 from detalign.fit.setting import MemorySettings
 from detalign.fit.shape import Linear, Shape
 from detalign.models.head import KEPT_CHUNKS, LOGITS_PER_CHUNK
@@ -25,6 +27,8 @@ class Memory:
     """Below the sum where activations are freed before the last gradients exist."""
     host: int
     """What a rank offloads to the machine's own memory."""
+    judging: int = 0
+    """A batch of generated answers, or a reward model that judges them, when no step's activations exist."""
 
 
 def estimate(shape: Shape, setting: MemorySettings) -> Memory:
@@ -42,6 +46,7 @@ def estimate(shape: Shape, setting: MemorySettings) -> Memory:
         kept + step.passing_gradients + step.layer_activations,
         kept + update,
         step.scoring_activations,
+        (lasting if setting.deepspeed else step.buckets) + step.judging,
     ]
     return Memory(
         weights=round(weights),
@@ -50,6 +55,7 @@ def estimate(shape: Shape, setting: MemorySettings) -> Memory:
         activations=round(max(step.activations, step.scoring_activations)),
         peak=round(weights + optimizer + max(moments)),
         host=round(step.stored_weights * weights_away + (step.optimizer + step.kept_gradients) * offloaded),
+        judging=round(step.judging),
     )
 
 
@@ -213,6 +219,20 @@ class _Step:
         load, budget = self.setting.load, self.setting.max_tokens
         tokens = (max(budget, load.example) if budget else load.scoring) / self.setting.sp
         return max(tokens * self._working_bytes, self._logits(tokens, kept=0))
+
+    @cached_property
+    def judging(self) -> float:
+        shape, setting, batch = self.shape, self.setting, self.setting.generating
+        prompts = min(math.ceil(batch.prompts * setting.sp / self.ranks), batch.most_in_a_batch)
+        rows, a_token = prompts * batch.answers, 2 * shape.layers * shape.keys * self.compute / setting.tp
+        cache = rows * (batch.prompt_tokens + batch.new_tokens) * a_token
+        drawing = rows * shape.vocabulary * (self.compute + 4 * FP32)
+        generating = cache + max(prompts * batch.prompt_tokens * self._working_bytes, drawing)
+        if not (judge := setting.judge):
+            return generating
+        size = 2 if setting.gpu else FP32
+        working = 3 * judge.inner * size + 4 * judge.hidden * FP32
+        return max(generating, judge.parameters * size + SCORING_TOKENS * working)
 
     def _logits(self, tokens: float, kept: int) -> float:
         """A chunk and its log-softmax, and the chunks that wait for the backward pass."""

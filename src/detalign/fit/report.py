@@ -13,7 +13,7 @@ from detalign.config.settings import Settings
 from detalign.fit.advice import USABLE, Alternative, fits, ways_that_fit
 from detalign.fit.memory import Memory, estimate
 from detalign.fit.setting import MemorySettings, setting_of
-from detalign.fit.shape import shape_of
+from detalign.fit.shape import Shape, shape_of
 from detalign.methods import Method
 from detalign.records import Examples, ExampleStream
 
@@ -58,7 +58,7 @@ class Fit:
             f"Estimated peak memory: {_gib(memory.peak + self.process_bytes)} GiB a {where}{libraries}{_host(memory)}."
         ]
         if details or self.fits is False:
-            parts = ("weights", "gradients", "optimizer", "activations")
+            parts = ("weights", "gradients", "optimizer", "activations", *(["judging"] if memory.judging else []))
             lines.append(
                 f"  At most: {', '.join(f'{part} {_gib(getattr(memory, part))}' for part in parts)}, "
                 f"for {self.parameters:,} parameters and micro-batches of up to {setting.tokens:,} tokens."
@@ -98,13 +98,14 @@ def estimate_fit(
     device_memory: float | None = None,
     from_adapter: bool = False,
     trains_embeddings: bool = False,
+    judge: Shape | None = None,
 ) -> Fit:
     """For GPUs of `device_memory` GiB, or else for this machine's device. `config` is the model's."""
     device_bytes = round(device_memory * GIB) if device_memory else None
     if settings.gpu and not device_bytes:
         device_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
     lengths = None if isinstance(train, ExampleStream) else train.lengths
-    setting = setting_of(hp, settings, max_length, lengths, from_adapter, trains_embeddings)
+    setting = setting_of(hp, settings, max_length, lengths, from_adapter, trains_embeddings, judge)
     shape = shape_of(config, hp.is_reward_model, hp.model_kwargs.trust_remote_code)
     memory = estimate(shape, setting)
     ways = ways_that_fit(shape, setting, device_bytes) if device_bytes and not fits(memory, device_bytes) else []

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from detalign.config.judge import MOST_ROWS
 from detalign.config.parallelism import Sharding
 from detalign.config.sections import BAdam, Lora
 from detalign.config.settings import Settings
+from detalign.fit.shape import Shape
 from detalign.methods import Method
 from detalign.models.scoring import CHUNK
 
@@ -25,6 +27,15 @@ class TokenCounts:
     scoring: int
     """Of the largest batch without gradients."""
     answer_share: float
+
+
+@dataclass(frozen=True)
+class Generating:
+    prompts: int = 0
+    most_in_a_batch: int = 0
+    answers: int = 0
+    prompt_tokens: int = 0
+    new_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,9 @@ class MemorySettings:
     live_reference: bool = False
     own_reference: bool = False
     """Whether a live reference differs from the policy with its adapter switched off."""
+    generating: Generating = Generating()
+    judge: Shape | None = None
+    """Of a reward model that judges."""
 
     @property
     def tokens(self) -> int:
@@ -77,6 +91,7 @@ def setting_of(
     lengths: NDArray[np.int64] | None,
     from_adapter: bool = False,
     trains_embeddings: bool = False,
+    judge: Shape | None = None,
 ) -> MemorySettings:
     """`lengths` are `Examples.lengths`. Without them every example counts as long as it can be."""
     split, size = settings.parallelism, settings.per_device_train_batch_size
@@ -101,7 +116,17 @@ def setting_of(
         optimizer=settings.optim,
         live_reference=hp.reference == "live",
         own_reference=bool(from_adapter or hp.reference_model or hp.reference_sync),
+        generating=_generating(hp, max_length if lengths is None else int(lengths[:, 0].max())),
+        judge=judge,
     )
+
+
+def _generating(hp: Method, longest_prompt: int) -> Generating:
+    if not (hp.answers_prompts and (hp.holds_out or hp.generation.datasets)):
+        return Generating()
+    answers, width = hp.generation.answers, longest_prompt + hp.max_new_tokens
+    in_a_batch = max(min(hp.generation.max_tokens_per_batch // width, MOST_ROWS) // answers, 1)
+    return Generating(hp.prompts_to_answer, in_a_batch, answers, longest_prompt, hp.max_new_tokens)
 
 
 def _load(hp: Method, max_length: int, lengths: NDArray[np.int64] | None, size: int, budget: int) -> TokenCounts:

@@ -16,7 +16,7 @@ from detalign.secrets import redact
 from detalign.terminal import notice
 
 # Leaving a key out of these two costs a second look into the cache, never a wrong entry.
-_TRAINING_ONLY = {"badam", "center_rewards_coefficient", "samples", "sample_max_new_tokens", "training_args", "wandb"}
+_TRAINING_ONLY = {"badam", "center_rewards_coefficient", "training_args", "wandb"}
 _PRECISION = ("bf16", "fp16", "tf32", "use_cpu", "deepspeed", "fsdp")
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from detalign.config.hyperparameters import Hyperparameters
+from detalign.config.judge import ANSWER_METRICS
 from detalign.metrics import Direction, Metric, PerExampleStats
 from detalign.records import Example, Examples
 
@@ -97,6 +98,7 @@ class Method(Hyperparameters):
     def validation_metrics(self) -> dict[str, Direction | None]:
         """The names that a validation reports, each with the direction in which it is better."""
         directions = {f"eval_{metric.name}": metric.better for metric in self.objective.metrics}
+        directions |= (ANSWER_METRICS if self.answers_prompts else {}) | (self.judge.metrics if self.judge else {})
         return directions | {"batches": None, "epoch": None}
 
     def rows(self, examples: Examples, max_length: int) -> Examples:

@@ -211,6 +211,7 @@ def _trial(session: api.Session, id: int) -> ClusterTrial:
     if outcome.get("format", FORMAT) > FORMAT:
         raise InputError(f"Trial {id} was run by a newer detalign. Upgrade this one.")
     stored = session.get(f"api/v1/trials/{id}/checkpoints").json()["checkpoints"]
+    stored.sort(key=lambda one: one.get("reportTime") or "")  # of two at one step, the later one was validated
     checkpoints = sorted((_listing(one) for one in stored if _state(one) == "completed"), key=lambda one: one["step"])
     named = [one for one in checkpoints if one["step"] == outcome.get("model_step")]
     model = (named or checkpoints or [{}])[-1]

@@ -42,7 +42,8 @@ class DeterminedRuntime:
         self.warm_start: str | None = self._ask_about_trial().get("warmStartCheckpointUuid") or None
         self.info = _describe(cluster, self.warm_start)
         self.own_checkpoint = cluster.latest_checkpoint if cluster.latest_checkpoint != self.warm_start else None
-        self._stored_step = private_api.steps_completed(cluster.trial) if self.own_checkpoint else None
+        # Of this attempt alone: a step that was saved when its validation failed is stored again once it succeeds.
+        self._stored_step: int | None = None
         self._sent: dict[str, tuple[int, set[str]]] = {}
         self._percent_sent = -1
         self._searcher_is_done = False

@@ -1,5 +1,8 @@
 """What a checkpoint holds for the reports: the settings, the data report, and the files of the latest validations."""
 
+import contextlib
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +23,14 @@ class Artifacts:
     files: dict[str, str] = field(default_factory=dict)
     """What evaluators wrote, by file name. Every checkpoint gets the latest of each."""
 
+    @contextlib.contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        """Adds to the seconds spent on `training`, `validation` or `judging`."""
+        seconds = self.trial.setdefault("seconds", dict.fromkeys(("training", "validation", "judging"), 0.0))
+        started = time.perf_counter()
+        yield
+        seconds[activity] += time.perf_counter() - started
+
     def save(self, folder: Path, is_result: bool) -> None:
         self.trial["peak_memory"] = self.placement.peak_memory()
         if ranks.is_rank_zero():
@@ -29,6 +40,10 @@ class Artifacts:
             write_json(folder / FOLDER / "data.json", self.data)
 
     def load(self, folder: Path) -> None:
-        if read_json(folder / FOLDER / "trial.json")["reference"] == "computed":
+        saved = read_json(folder / FOLDER / "trial.json")
+        if "seconds" in saved:
+            self.trial["seconds"] = saved["seconds"]
+        if saved["reference"] == "computed":
             self.trial["reference"] = "computed"
         self.files = {file.name: file.read_bytes().decode() for file in (folder / FOLDER).iterdir()}
+        self.files.pop("samples.json", None)  # `Samples` writes its own

@@ -57,6 +57,7 @@ class DeterminedCallback(TrainerCallback):
                 "This trial has a checkpoint, and would start again from nothing. "
                 "Call `trainer.train(resume_from_checkpoint=callback.checkpoint)`."
             )
+        self._stored_step = state.global_step or None
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         goal, last = self.runtime.info.goal, state.global_step >= state.max_steps

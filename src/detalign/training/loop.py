@@ -37,7 +37,8 @@ class TrainingLoop:
             steps = self.source.steps_after(state.step, state.stream_positions)
             while state.step < schedule.steps and not stop:
                 step = next(steps)
-                state.unlogged.append(self.updater.update(step, state.step + 1))
+                with self.validator.artifacts.timing("training"):
+                    state.unlogged.append(self.updater.update(step, state.step + 1))
                 state.step, state.stream_positions = state.step + 1, step.position
                 if state.step in schedule.log_at:
                     self.reporter.log("training", state.step, average(state.unlogged))

@@ -15,7 +15,8 @@ _FREE_HYPERPARAMETERS = {
     "model_name", "model_ckpt", "model_kwargs", "ref_model_name", "tokenizer_name", "chat_template", "chat_tokens",
     "datasets", "dataset", "dataset_subsets", "eval_datasets", "eval_fraction", "max_length", "max_prompt_length",
     "max_target_length", "train_on", "data_collator", "packing", "max_tokens_per_batch", "precompute_ref_log_probs",
-    "attention_kernel", "cache_dir", "samples", "sample_max_new_tokens", "wandb", "training_args",
+    "attention_kernel", "cache_dir", "samples", "sample_max_new_tokens", "judge", "generation", "wandb",
+    "training_args",
 }  # fmt: skip
 
 # The training arguments on which the update or the best step depends, each with its default.
@@ -66,6 +67,8 @@ def check_resumable(folder: Path, now: Manifest, mixes_examples: bool = False) -
     old, new = then.settings["training_args"], now.settings["training_args"]
     if any(old.get(key) != new.get(key) for key in _LENGTH):
         warn(f"The trial's length has changed since step {then.step}. The learning rate now follows the new length.")
+    if any(then.settings.get(key, now.settings[key]) != now.settings[key] for key in ("judge", "generation")):
+        warn(f"`judge` or `generation` has changed since step {then.step}, so earlier win rates may not compare.")
     if any(old.get(key) != new.get(key) for key in _PRECISION):
         warn(f"The precision has changed since step {then.step}, so the result will differ from an unbroken run's.")
 

@@ -3,29 +3,33 @@
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
 from detalign.data.conversation import Conversation, Turn
-from detalign.data.prepare import model_limit
 from detalign.data.tokenize.template import ChatTemplate
 from detalign.distributed import ranks
-from detalign.distributed.shards import reshard
 from detalign.files import read_json, write_json
+from detalign.generation.sampler import Sampler, Sampling
 from detalign.models.scorer import Scorer
 from detalign.records import Example, Examples
-from detalign.training.artifacts import FOLDER, FORMAT
-
-_PROMPTS_AT_ONCE = 4
+from detalign.training.artifacts import FOLDER, FORMAT, Artifacts
 
 
 class Samples:
     """The part of a checkpoint that holds the answers. Only one that may be the result gets the trained model's."""
 
     def __init__(
-        self, model: Any, scorer: Scorer, tokenizer: Any, prompts: list[list[int]], max_new_tokens: int
+        self, scorer: Scorer, tokenizer: Any, prompts: list[list[int]], greedy: Sampling, artifacts: Artifacts
     ) -> None:
-        self._answer = lambda: answer(model, scorer, tokenizer, prompts, max_new_tokens)
+        self._scorer, self._tokenizer, self._greedy, self._artifacts = scorer, tokenizer, greedy, artifacts
+        self._prompts = [np.array(ids, np.int32) for ids in prompts]
         self.rows: list[dict[str, Any]] = [{"prompt": user_text(tokenizer, ids)} for ids in prompts]
+
+    def _answer(self) -> list[str]:
+        if not self._prompts:
+            return []
+        with self._artifacts.timing("judging"):
+            return [one.text for (one,) in Sampler(self._scorer, self._tokenizer).sample(self._prompts, self._greedy)]
 
     def answer_before_training(self) -> None:
         self.rows = [row | {"before": text, "after": None} for row, text in zip(self.rows, self._answer(), strict=True)]
@@ -74,32 +78,3 @@ def sample_prompts(held_out: Examples, count: int, tokenizer: Any) -> list[list[
             break
         prompts[tuple(_prompt_of(held_out[index], tokenizer))] = None
     return [list(prompt) for prompt in prompts]
-
-
-def answer(model: Any, scorer: Scorer, tokenizer: Any, prompts: list[list[int]], max_new_tokens: int) -> list[str]:
-    """Greedy. Every rank answers every prompt, since a sharded model runs only when all do."""
-    limit = model_limit(scorer.transformer.config)
-    device, autocast = scorer.placement.device, scorer.placement.autocast
-    answers = []
-    for start in range(0, len(prompts), _PROMPTS_AT_ONCE):
-        group = {"input_ids": prompts[start : start + _PROMPTS_AT_ONCE]}
-        inputs = tokenizer.pad(group, padding_side="left", return_tensors="pt", verbose=False).to(device)
-        width = inputs["input_ids"].shape[1]
-        with (
-            scorer.evaluating(),
-            scorer.own_attention(),
-            torch.autocast(device.type, autocast, enabled=bool(autocast)),
-            torch.compiler.set_stance("force_eager"),
-        ):
-            output = model.generate(
-                **inputs,
-                max_new_tokens=min(max_new_tokens, limit - width) if limit else max_new_tokens,
-                do_sample=False,
-                use_cache=True,
-                temperature=None,
-                top_p=None,
-                top_k=None,
-            )
-        answers += tokenizer.batch_decode(output[:, width:], skip_special_tokens=True)
-    reshard(model)
-    return answers

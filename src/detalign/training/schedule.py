@@ -7,7 +7,10 @@ from dataclasses import dataclass, replace
 from detalign.config.settings import Settings, Strategy
 from detalign.runtime.protocol import Goal
 
-_VALIDATIONS = 10
+_SAVES = 10
+_VALIDATION_SHARE = 1 / 6
+"""Of the time that training takes. A held-out example costs about a third of one that is trained on."""
+_FEWEST_TO_CHOOSE_FROM = 4
 _LOGS = 200
 
 
@@ -26,7 +29,8 @@ class Schedule:
         return replace(self, validate_at=self.validate_at | set(steps))
 
 
-def make_schedule(settings: Settings, steps_per_epoch: int, goal: Goal, held_out: bool) -> Schedule:
+def make_schedule(settings: Settings, steps_per_epoch: int, goal: Goal, held_out: int) -> Schedule:
+    """`held_out` counts examples."""
     rungs = [rung * (1 if goal.time_metric == "batches" else steps_per_epoch) for rung in goal.rungs]
     if settings.max_steps > 0:
         steps = settings.max_steps
@@ -50,10 +54,15 @@ def make_schedule(settings: Settings, steps_per_epoch: int, goal: Goal, held_out
 
     milestones = {steps, *(rung for rung in rungs if rung <= steps)}
     delay = settings.eval_delay * (steps_per_epoch if settings.eval_strategy == "epoch" else 1)
-    wanted = {at for at in chosen(settings.eval_strategy, settings.eval_steps, spread(_VALIDATIONS)) if at >= delay}
+    affordable = round(_VALIDATION_SHARE * steps * settings.step_size / (max(held_out, 1) / 3))
+    times = max(affordable, _FEWEST_TO_CHOOSE_FROM if settings.load_best_model_at_end else 1)
+    tenths = sorted(spread(_SAVES) | {steps})
+    by_default = {tenths[math.ceil(len(tenths) * n / min(times, _SAVES)) - 1] for n in range(1, min(times, _SAVES) + 1)}
+    wanted = {at for at in chosen(settings.eval_strategy, settings.eval_steps, by_default) if at >= delay}
     validate_at = wanted | milestones | ({0} if settings.eval_on_start else set()) if held_out else set()
-    # A checkpoint is scored only by a validation at its own step, so by default the two coincide.
-    save_at = chosen(settings.save_strategy, settings.save_steps, wanted or spread(_VALIDATIONS)) | milestones
+    # A checkpoint is scored only by a validation at its own step, so by default each validation has one.
+    follows = wanted and (settings.eval_steps or settings.eval_strategy == "epoch")
+    save_at = chosen(settings.save_strategy, settings.save_steps, wanted if follows else set(tenths)) | milestones
     if settings.load_best_model_at_end:
         save_at |= validate_at - {0}
     log_at = chosen(settings.logging_strategy, settings.logging_steps, spread(_LOGS) | {1}) | {steps}

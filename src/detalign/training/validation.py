@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -59,6 +59,9 @@ class Validation:
 
 
 class Evaluator(Protocol):
+    activity: ClassVar[str]
+    """What its time counts as."""
+
     def evaluate(self, validation: Validation) -> None:
         """Called on every rank at each validation, to which it adds its metrics and files, or nothing.
 
@@ -76,7 +79,8 @@ class Validator:
         validation = Validation(state.step, self.best_by, state.best_value)
         try:
             for evaluator in self.evaluators:
-                evaluator.evaluate(validation)
+                with self.artifacts.timing(evaluator.activity):
+                    evaluator.evaluate(validation)
         finally:
             self.artifacts.files |= validation.files
         if validation.is_best:
@@ -88,6 +92,7 @@ class Validator:
 class HeldOutEvaluator:
     """The method's own loss and metrics on the held-out examples."""
 
+    activity: ClassVar[str] = "validation"
     runner: MicroBatchRunner
     held_out: Examples
     tokenizer: Any

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from detalign.generation.sampler import Sampling
 from detalign.models.forward import compile_layers
 from detalign.models.probe import choose_layout
 from detalign.models.scorer import Scorer
@@ -27,6 +28,7 @@ from detalign.training.saving import ModelFiles
 from detalign.training.state import TrainingState
 from detalign.training.update import Updater
 from detalign.training.validation import BestBy, Evaluator, HeldOutEvaluator, Validator
+from detalign.trial.judging import AnswerEvaluator
 from detalign.trial.setup import Setup
 
 
@@ -42,6 +44,10 @@ class Parts:
 def assemble(setup: Setup, runtime: Runtime, manifest: Manifest, resumed: Path | None, wandb: WandbRun | None) -> Parts:
     """`manifest` is what this attempt's checkpoints will say. Afterwards `resumed` is no longer read."""
     hp, settings, inputs = setup.hp, setup.settings, setup.inputs
+    if start := setup.starting_answers():
+        start.open_judge(has_worked=resumed is not None)
+        if resumed:  # the policy is no longer the starting model
+            start.from_own_model()
     engine, scorer, reference = _load_models(setup, runtime, resumed)
     runner = MicroBatchRunner(
         scorer,
@@ -55,10 +61,15 @@ def assemble(setup: Setup, runtime: Runtime, manifest: Manifest, resumed: Path |
     )
     artifacts = _artifacts(setup, scorer, reference)
     prompts = sample_prompts(inputs.held_out, 0 if hp.is_reward_model else hp.samples, inputs.tokenizer)
-    samples = Samples(engine.policy, scorer, inputs.tokenizer, prompts, hp.sample_max_new_tokens)
+    greedy = Sampling(hp.sample_max_new_tokens, temperature=0, max_tokens_per_batch=hp.generation.max_tokens_per_batch)
+    samples = Samples(scorer, inputs.tokenizer, prompts, greedy, artifacts)
     evaluators: list[Evaluator] = []
     if len(inputs.held_out):
         evaluators.append(HeldOutEvaluator(runner, inputs.held_out, inputs.tokenizer, hp.row_kind == "paired"))
+    if start:
+        evaluators.append(
+            AnswerEvaluator(start, scorer, artifacts, setup.judged_steps, settings.load_best_model_at_end)
+        )
 
     multimodal = inputs.config.get_text_config() is not inputs.config
     model = ModelFiles(
@@ -68,8 +79,8 @@ def assemble(setup: Setup, runtime: Runtime, manifest: Manifest, resumed: Path |
         model,
         engine,
         reference.moving,
-        artifacts,
         samples,
+        artifacts,
         _ToWandb(wandb) if wandb else None,
     ]
     checkpointer = Checkpointer(
@@ -81,6 +92,11 @@ def assemble(setup: Setup, runtime: Runtime, manifest: Manifest, resumed: Path |
     else:
         _check_reference(setup, scorer, reference)
         samples.answer_before_training()
+    if start:
+        with artifacts.timing("judging"):
+            if not resumed:
+                start.from_policy(scorer)
+            start.prepare_judge()
     if settings.torch_compile:
         compile_layers(engine.policy, settings.torch_compile_backend, settings.torch_compile_mode)
     validator = Validator(evaluators, BestBy.of(hp, settings, runtime.info.goal), artifacts)

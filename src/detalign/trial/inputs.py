@@ -8,13 +8,16 @@ import numpy as np
 import transformers
 
 from detalign import sources
+from detalign.config.sections import ModelKwargs
 from detalign.config.settings import Settings
 from detalign.data.prepare import PreparedData, model_limit, prepare
 from detalign.data.tokenize.tokenizer import load_tokenizer
 from detalign.distributed import ranks
 from detalign.distributed.placement import Placement
 from detalign.errors import InputError
+from detalign.evaluation.judges.reward_model import cannot_load
 from detalign.fit.report import Fit, estimate_fit
+from detalign.fit.shape import Shape, shape_of
 from detalign.methods import Method
 from detalign.models.load import load_config
 from detalign.records import Examples, ExampleStream
@@ -40,8 +43,27 @@ class Inputs:
     def fit(self, hp: Method, settings: Settings, device_memory: float | None = None) -> Fit:
         adapter = bool(self.source.adapter)
         return estimate_fit(
-            hp, settings, self.config, self.train, self.max_length, device_memory, adapter, self.learns_tokens
+            hp,
+            settings,
+            self.config,
+            self.train,
+            self.max_length,
+            device_memory,
+            adapter,
+            self.learns_tokens,
+            _judge_shape(hp),
         )
+
+
+def _judge_shape(hp: Method) -> Shape | None:
+    if not (hp.judge and (name := hp.judge.reward_model)):
+        return None
+    try:
+        source = ranks.local_rank_zero_first(lambda: sources.resolve(name, hp.cache, need_weights=False))
+        config = load_config(source, ModelKwargs(trust_remote_code=hp.judge.trust_remote_code))
+        return shape_of(config, True, hp.judge.trust_remote_code)
+    except InputError as error:
+        raise cannot_load(error) from None
 
 
 def read_inputs(

@@ -12,6 +12,7 @@ from detalign.files import hash_value
 from detalign.methods import Method, parse_hyperparameters
 from detalign.reference.stored import Interrupted
 from detalign.reports.samples import show_samples
+from detalign.reports.verdict import show_shares
 from detalign.reports.wandb_run import WandbRun
 from detalign.runtime.protocol import Goal, Outcome, Runtime, Stop
 from detalign.storage.checkpoint.manifest import Manifest, read_manifest
@@ -73,6 +74,7 @@ def _train(
 
     if stop != "interrupted" and ranks.is_rank_zero():
         show_samples(parts.samples.rows)
+        notice(show_shares(parts.artifacts.trial["seconds"]))
     notice(f"Peak memory: {parts.artifacts.trial['peak_memory'] / 2**30:.1f} GiB a device.")
     return _outcome(setup, stop, state)
 
@@ -134,3 +136,8 @@ def prefill(hp: Method) -> None:
         setup = set_up(hp, *join(hp), Goal("eval_loss", True), Path(scratch))
         if hp.reference == "precomputed" and setup.references(should_stop=lambda: None).precompute().kind == "cached":
             notice("Reference scores come from the cache.")
+        if start := setup.starting_answers():
+            start.from_own_model()
+            if hp.judge and hp.judge.reward_model:
+                start.open_judge(has_worked=False)
+                start.prepare_judge()

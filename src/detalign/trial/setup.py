@@ -19,7 +19,8 @@ from detalign.distributed.machine import check_compilers
 from detalign.distributed.placement import Placement, join_ranks, local_device
 from detalign.distributed.sequence_parallel import SequenceGroup
 from detalign.errors import InputError
-from detalign.experiment.check import checked_settings
+from detalign.evaluation.answers import Questions
+from detalign.experiment.check import check_searcher_metric, checked_settings
 from detalign.fit.report import Fit
 from detalign.methods import Method
 from detalign.models.factory import ModelFactory
@@ -33,6 +34,7 @@ from detalign.training.arguments import library_arguments
 from detalign.training.micro_batches import router_coefficient
 from detalign.training.schedule import Schedule, make_schedule
 from detalign.trial.inputs import Inputs, read_inputs, reference_source
+from detalign.trial.judging import StartingAnswers, questions_of
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,9 @@ class Setup:
     fit: Fit
     arguments: transformers.TrainingArguments
     factory: ModelFactory
+    questions: Questions | None
+    """The held-out prompts that the model answers, if it does."""
+    judged_steps: frozenset[int]
     day: str
     """When the trial began. Some chat templates print it."""
 
@@ -60,6 +65,11 @@ class Setup:
         return ReferenceProvider(
             self.factory, self.reference_source, splits, inputs.max_length, self.scoring_budget, should_stop
         )
+
+    def starting_answers(self) -> StartingAnswers | None:
+        if not self.questions:
+            return None
+        return StartingAnswers(self.questions, self.factory, self.inputs.max_length, self.scoring_budget)
 
     def recorded_settings(self) -> dict[str, Any]:
         """Shaped like the hyperparameters, and safe to show."""
@@ -87,20 +97,29 @@ def set_up(
 ) -> Setup:
     day = day or ranks.on_rank_zero(lambda: datetime.date.today().isoformat())
     _silence_libraries()
+    check_searcher_metric(goal.metric, hp)
     inputs = read_inputs(hp, settings, placement, day)
     notice(inputs.prepared.report.summary())
     if inputs.learns_tokens:
         notice("The data has chat tokens that this model never learnt, so the adapter trains the embeddings too.")
     if placement.sequence_group and router_coefficient(hp, inputs.config):
         raise InputError("The router's loss needs whole rows. Remove `sp_size`, or set `router_aux_loss_coef: 0`.")
-    schedule = make_schedule(settings, inputs.steps.steps_per_epoch, goal, held_out=len(inputs.held_out) > 0)
+    schedule = make_schedule(settings, inputs.steps.steps_per_epoch, goal, len(inputs.held_out))
+    questions = questions_of(hp, inputs, day, {goal.metric, settings.metric_for_best_model})
+    judged = _judged_steps(schedule, hp.generation.steps) if questions else frozenset()
+    schedule = schedule.also_validating_at(judged - {0})
     fit = inputs.fit(hp, settings)  # first, since under ZeRO-3 `arguments` makes every new model a sharded one
     arguments = library_arguments(settings, schedule.steps, scratch)
     stop_ids = stop_token_ids(inputs.tokenizer)
     factory = ModelFactory(
         hp, inputs.source, inputs.tokenizer, stop_ids, placement, inputs.learns_tokens, settings.seed
     )
-    return Setup(hp, settings, placement, inputs, reference_source(hp, inputs), schedule, fit, arguments, factory, day)
+    reference = reference_source(hp, inputs)
+    return Setup(hp, settings, placement, inputs, reference, schedule, fit, arguments, factory, questions, judged, day)
+
+
+def _judged_steps(schedule: Schedule, every: int | None) -> frozenset[int]:
+    return schedule.milestones | set(range(0, schedule.steps + 1, every) if every else ())
 
 
 def _silence_libraries() -> None:

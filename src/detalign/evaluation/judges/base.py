@@ -15,10 +15,6 @@ class Response:
     prompt: Prompt
     completion: Completion
 
-    @property
-    def key(self) -> Hashable:
-        return self.prompt.key, self.completion.text, tuple(self.completion.ids)
-
 
 @dataclass(frozen=True)
 class Judgement:
@@ -55,6 +51,10 @@ class ScoringJudge(Judge):
     def score(self, responses: Sequence[Response]) -> list[float | None]:
         """Higher is better. None where the judge has no opinion."""
 
+    def _key(self, response: Response) -> Hashable:
+        """Equal for answers that the judge cannot tell apart."""
+        return response.prompt.key, response.completion.text
+
     def _score_baseline(self, baseline: Sequence[Response]) -> list[float | None]:
         return self.score(baseline)
 
@@ -65,15 +65,15 @@ class ScoringJudge(Judge):
                 f"The judge {self.name} gave no score to any of {len(scores):,} answers, so it can compare none. "
                 f"The first prompt is at {baseline[0].prompt.origin}."
             )
-        self._baseline_scores = {response.key: score for response, score in zip(baseline, scores, strict=True)}
+        self._baseline_scores = {self._key(response): score for response, score in zip(baseline, scores, strict=True)}
 
     def compare(self, answers: Sequence[Response], baseline: Sequence[Response]) -> list[Judgement]:
         # Each distinct answer is scored once, so that rounding in another batch cannot break a tie.
-        new = {r.key: r for r in (*answers, *baseline) if r.key not in self._baseline_scores}
+        new = {self._key(r): r for r in (*answers, *baseline) if self._key(r) not in self._baseline_scores}
         scores = self._baseline_scores | dict(zip(new, self.score(list(new.values())) if new else [], strict=True))
         judgements = []
         for answer, other in zip(answers, baseline, strict=True):
-            mine, theirs = scores[answer.key], scores[other.key]
+            mine, theirs = scores[self._key(answer)], scores[self._key(other)]
             win = None if mine is None or theirs is None else 0.5 if mine == theirs else float(mine > theirs)
             judgements.append(Judgement(win, mine, theirs))
         return judgements

@@ -9,7 +9,7 @@ import inspect
 import math
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -69,6 +69,9 @@ class FunctionJudge(ScoringJudge):
 
     def _load(self) -> None:
         self._function = load_function(self.name)
+
+    def _key(self, response: Response) -> Hashable:
+        return super()._key(response), tuple(response.completion.ids)
 
     def score(self, responses: Sequence[Response]) -> list[float | None]:
         return ranks.on_rank_zero(lambda: self._score(responses))

@@ -29,6 +29,12 @@ from detalign.records import Example
 from detalign.storage.cache import Entry
 
 
+def cannot_load(error: InputError) -> InputError:
+    fix = "write the judge as {reward_model: NAME, trust_remote_code: true}"
+    cause = str(error).replace("pass --trust-remote-code", fix).replace("set `model_kwargs.trust_remote_code`", fix)
+    return InputError(f"Cannot load the judge. {cause}")
+
+
 class RewardModelJudge(ScoringJudge):
     def __init__(self, name: str, trust_remote_code: bool, cache: Path) -> None:
         super().__init__(name)
@@ -39,10 +45,7 @@ class RewardModelJudge(ScoringJudge):
             )
             self._opened.require_reward_model(name)
         except InputError as error:
-            advice = str(error).replace(
-                "pass --trust-remote-code", "write {reward_model: NAME, trust_remote_code: true}"
-            )
-            raise InputError(f"Cannot load the judge. {advice}") from None
+            raise cannot_load(error) from None
         self._limit = model_limit(self._opened.config) or DEFAULT_MAX_LENGTH
         self._encoder = Encoder(self._opened.tokenizer, Recipe("paired", Limits(self._limit), reward=True))
 
@@ -52,7 +55,7 @@ class RewardModelJudge(ScoringJudge):
     def _score_baseline(self, baseline: Sequence[Response]) -> list[float | None]:
         def key() -> str:
             model = [self._opened.source.fingerprint(), tokenizer_fingerprint(self._opened.tokenizer)]
-            return hash_value([model, local_device().type, [(r.prompt.messages, r.key) for r in baseline]])
+            return hash_value([model, local_device().type, [(r.prompt.messages, self._key(r)) for r in baseline]])
 
         entry = Entry(self._cache, "judge-scores", ranks.on_rank_zero(key)[:32])
         return computed_once(entry, lambda: self.score(baseline), {"model": self.name, "examples": len(baseline)})

@@ -1,0 +1,32 @@
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from tests.support.models import INSTRUCT, save_tiny_model
+from tests.support.trained import ckpt, detalign
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_as_it_is_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "experiments/data/direct_answers.jsonl", "pairs.jsonl")
+    text = (ROOT / "docs/tutorial.md").read_text().replace(INSTRUCT, save_tiny_model(tmp_path / "tiny"))
+    for name, content in re.findall(r"as `(\S+)`:\n\n```yaml\n(.*?)```", text, re.DOTALL):
+        Path(name).write_text(content)
+    printed = {}
+    for line in "".join(re.findall(r"```bash\n(.*?)```", text, re.DOTALL)).splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        if program == "awk":
+            subprocess.run(line, shell=True, check=True)
+        else:
+            printed[arguments[0]] = {"detalign": detalign, "detalign-ckpt": ckpt}[program](*arguments).out
+    assert "Ship it?" in printed["run"] and "same data as the model" in printed["run"]
+    assert "Ship it?" in printed["eval"] and "runs/sft/trials/1/model" in printed["eval"]
+    assert Path("eval.html").is_file() and AutoModelForCausalLM.from_pretrained("model")
