@@ -51,16 +51,6 @@ def _logit_gradient(log_probs: Tensor, slope: Tensor | float, targets: Tensor, d
     return gradient.mul_(slope) if isinstance(slope, Tensor) or slope != 1 else gradient
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total` is in fp32, whatever the other two are in."""
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-    elif total.is_cuda:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:
-        total += left @ right
-
-
 def _chunks(tokens: int, weight: Tensor) -> list[slice]:
     size = max(1, LOGITS_PER_CHUNK[weight.device.type] // len(weight))
     return [slice(start, start + size) for start in range(0, tokens, size)]
@@ -103,7 +93,11 @@ class _ChunkedHead(torch.autograd.Function):
             if to_logits is None:
                 to_logits = _logit_gradient(*_log_softmax(project(hidden[rows]), ctx.head), targets[rows], hidden.dtype)
             to_hidden[rows] = scale[rows] * (to_logits @ matrix)
-            _add_product(to_weight, to_logits.T, (scale[rows] * hidden[rows]).to(hidden.dtype))
+            scaled = (scale[rows] * hidden[rows]).to(hidden.dtype)
+            if hidden.dtype == torch.float32:
+                to_weight.addmm_(to_logits.T, scaled)
+            else:
+                to_weight += to_logits.T @ scaled
             if to_bias is not None:
                 to_bias += scale[rows, 0] @ to_logits.float()
         return to_hidden, to_weight, to_bias, None, None, None

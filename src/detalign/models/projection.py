@@ -16,10 +16,16 @@ def in_compute_dtype(hidden: Tensor) -> Tensor:
     return hidden.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else hidden
 
 
+def _multiplies_into_fp32(matrix: Tensor) -> bool:
+    """Whether the device has a product of such 16-bit operands with a result in fp32."""
+    if not (matrix.is_cuda and torch.version.cuda) or matrix.dtype == torch.float32:
+        return False
+    return matrix.dtype == torch.float16 or torch.cuda.get_device_capability(matrix.device) >= (8, 0)
+
+
 def fp32_projection(matrix: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     """A function of [tokens, hidden size] in `matrix`'s dtype. It has no backward pass."""
-    # Only CUDA multiplies 16-bit operands into fp32. Converting them first gives the same products.
-    native = matrix.is_cuda and matrix.dtype != torch.float32
+    native = _multiplies_into_fp32(matrix)  # if not, converting the operands first gives the same products
     columns = (matrix if native else matrix.float()).T
 
     def project(hidden: Tensor) -> Tensor:
