@@ -18,6 +18,7 @@ from detalign.config.sections import Source
 from detalign.data.prompts import Prompt, read_prompts
 from detalign.data.tokenize.encoding import Encoder, Recipe
 from detalign.data.tokenize.truncation import Limits
+from detalign.generation.onednn import faster_linear
 from detalign.generation.sampler import Sampler, Sampling
 from detalign.inference.opening import open_model
 
@@ -30,6 +31,7 @@ def main() -> None:
     parser.add_argument("--batches", type=int, default=1)
     parser.add_argument("--answers", type=int, default=8)
     parser.add_argument("--max-new-tokens", type=int, default=128)
+    parser.add_argument("--onednn", action="store_true", help="also run transformers on the CPU kernel that we use")
     options = parser.parse_args()
 
     opened = open_model(sources.resolve(options.model, cache_folder()), trust_remote_code=False)
@@ -52,7 +54,11 @@ def main() -> None:
         ends = output[:, inputs["input_ids"].shape[1] :] == tokenizer.eos_token_id
         return int((ends.cumsum(1) - ends.long() == 0).sum())
 
-    sides = {"transformers": theirs, "detalign": ours}
+    def theirs_on_onednn(batch: list, tokens: int) -> int:
+        with faster_linear(scorer.model, scorer.placement.device, scorer.placement.autocast):
+            return theirs(batch, tokens)
+
+    sides = {"transformers": theirs, "detalign": ours} | ({"with oneDNN": theirs_on_onednn} if options.onednn else {})
     totals = {name: torch.zeros(3, dtype=torch.float64) for name in sides}
     torch.manual_seed(0)
     for side in sides.values():

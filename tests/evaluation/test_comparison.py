@@ -46,7 +46,8 @@ def test_sft_may_leave_the_baseline_far_behind():
 def test_loops():
     assert loops(tokenizer().encode("thethemol isthe" + " largest, the" * 6))
     assert not loops(tokenizer().encode("1. The cat sat.\n2. The dog sat.\n3. The owl sat.\n4. The hen sat."))
-    assert not loops([7] * 6)
+    assert loops(tokenizer().encode("Well, it is the largest, the largest, the largest, and I have more to say."))
+    assert not loops(tokenizer().encode("It is 1000000, or 1,000,000."))
 
 
 def test_sound_trials_come_first_and_a_tie_goes_to_the_one_that_learnt_more():

@@ -5,15 +5,17 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, TopPLogitsWarper
 
 from detalign.distributed.placement import Placement
 from detalign.generation import noise
+from detalign.generation.onednn import OneDnnLinear
 from detalign.generation.sampler import Sampler, Sampling
 from detalign.models.forward import accept_batches
 from detalign.models.probe import choose_layout
 from detalign.models.scorer import Scorer
-from tests.support.data import tagged_tokenizer
-from tests.support.models import ARCHITECTURES, tiny_model
+from tests.support.data import tagged_tokenizer, user
+from tests.support.models import ARCHITECTURES, INSTRUCT, tiny_model, tokenizer
 
 PROMPTS = [np.random.default_rng(length).integers(3, 24, length).astype(np.int32) for length in (3, 11, 1, 7, 7, 16)]
 STOPS = [1, 2, 5]
@@ -82,6 +84,30 @@ def test_a_prompt_past_the_stated_positions_of_a_stretched_model_is_answered():
     assert len(sampler.sample(PROMPTS[-1:], Sampling(3))[0][0].ids) == 3
 
 
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3_moe", "lfm2"])
+def test_onednn_changes_only_the_rounding(architecture):
+    model, ids = tiny_model(architecture), torch.arange(3, 23).reshape(2, 10)
+    with torch.no_grad():
+        expected = model(input_ids=ids).logits
+        with OneDnnLinear(), torch.profiler.profile() as profile:
+            found = model(input_ids=ids).logits
+    assert "aten::mkldnn_linear" in {event.key for event in profile.key_averages()}
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.slow
+def test_greedy_answers_of_a_real_model_equal_transformers():
+    model, real = AutoModelForCausalLM.from_pretrained(INSTRUCT, dtype=torch.float32), tokenizer()
+    asked = ["Why is the sky blue?", "Say hi.", "What is 9+14? Answer with a number and nothing else."]
+    prompts = [real.apply_chat_template([user(text)], add_generation_prompt=True).input_ids for text in asked]
+    found = Sampler(Scorer(model, Placement(torch.device("cpu"))), real).sample(prompts, Sampling(24, temperature=0))
+    for ids, (answer,) in zip(prompts, found, strict=True):
+        assert (
+            answer.ids
+            == model.generate(torch.tensor([ids]), max_new_tokens=24, do_sample=False)[0, len(ids) :].tolist()
+        )
+
+
 def assert_fits(counts, probabilities):
     """Pearson's test, at about one false alarm in 100,000. Rare outcomes are pooled."""
     counts, expected = np.asarray(counts), np.asarray(probabilities) * sum(counts)
@@ -94,8 +120,6 @@ def assert_fits(counts, probabilities):
 
 @pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.6, 1.0), (1.3, 0.7)])
 def test_samples_have_the_models_distribution(temperature, top_p):
-    from transformers import TopPLogitsWarper
-
     model = tiny_model(vocab_size=8, initializer_range=0.2)
 
     def probabilities(*ids):

@@ -16,20 +16,23 @@ FILE = "answers.json"
 FORMAT = 1
 
 UNCHANGED_KL = 1e-4
-UNCHANGED_KL_IN_HALF = 2e-3
-"""In 16 bits, any change to the weights changes the rounding, which alone gives a KL of nearly this."""
+UNCHANGED_KL_IN_HALF = 3e-3
+"""In 16 bits, any change to the weights changes the rounding, which alone gives a KL of about 1e-3."""
 LOST_NATS = 2.0
 """A token of the baseline's counts as lost if the model's log-prob of it is lower by more than this."""
 _MOST_LOST = 0.4
 _MORE_LOOPS = 0.25
 _MOST_BROKEN = 0.5
-_NGRAM, _SHORTEST_LOOP = 4, 12
+_NGRAM, _SHORTEST_LOOP, _REPEATED_TOKENS = 4, 12, 6
 
 
 def loops(ids: Sequence[int]) -> bool:
-    """Whether at least half of an answer's 4-grams repeat an earlier one."""
+    """Whether half of an answer's 4-grams repeat an earlier one, or a few tokens repeat many times in a row."""
     ngrams = list(zip(*(ids[start:] for start in range(_NGRAM)), strict=False))
-    return len(ids) >= _SHORTEST_LOOP and 2 * len(set(ngrams)) <= len(ngrams)
+    if len(ids) >= _SHORTEST_LOOP and 2 * len(set(ngrams)) <= len(ngrams):
+        return True
+    repeats = (bytes(a == b for a, b in zip(ids, ids[period:], strict=False)) for period in range(1, _NGRAM))
+    return any(b"\1" * _REPEATED_TOKENS in one for one in repeats)
 
 
 @dataclass(frozen=True)

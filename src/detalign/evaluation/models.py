@@ -29,6 +29,7 @@ from detalign.evaluation.intervals import Estimate
 from detalign.evaluation.judges import open_judge
 from detalign.evaluation.judges.base import Judge
 from detalign.evaluation.scoring import score_examples
+from detalign.files import hash_value
 from detalign.generation.sampler import Sampling
 from detalign.inference.opening import Opened, open_model
 from detalign.models.probe import choose_layout
@@ -151,8 +152,10 @@ def _against(
 ) -> ModelResult:
     settings = model.opened.source.trained_with()
     notes = judge_notes(judge, settings)
-    if Path(data.path).resolve() in (Path(source["path"]).resolve() for source in settings.get("datasets", [])):
-        notes.append("It was trained on this file, so these prompts are not fresh, and flatter it.")
+    seen = [*settings.get("datasets", []), *settings.get("eval_datasets", [])]
+    seen += settings.get("generation", {}).get("datasets", [])
+    if Path(data.path).resolve() in (Path(source["path"]).resolve() for source in seen):
+        notes.append("It was trained or validated on this file, so these prompts are not fresh, and flatter it.")
     ours, theirs = (one.opened.tokenizer for one in (model, reference.model))
     comparable = ours.get_vocab() == theirs.get_vocab() and ours.chat_template == theirs.chat_template
     comparable &= model.limit >= reference.model.limit
@@ -169,7 +172,8 @@ def _against(
             rewards = [[(a - b).sum() for a, b in zip(mine, base, strict=True)] for mine, base in both]
             ranking["eval_accuracy"] = _accuracy(pairs, keys, rewards)
     model.free()
-    comparison = compare(answers, reference.answers, judge, stays_near="dpo_beta" in settings, notes=notes)
+    began_there = settings.get("model_fingerprint") == hash_value([reference.model.opened.source.fingerprint()] * 2)
+    comparison = compare(answers, reference.answers, judge, began_there and "dpo_beta" in settings, notes)
     return ModelResult(model.name, comparison, ranking)
 
 

@@ -17,6 +17,7 @@ from detalign.distributed.shards import reshard
 from detalign.errors import DetalignError
 from detalign.generation import noise
 from detalign.generation.decoding import Decoding
+from detalign.generation.onednn import faster_linear
 from detalign.models.scorer import Scorer
 from detalign.records import Ids
 
@@ -93,6 +94,7 @@ class Sampler:
             scorer.own_attention(),
             torch.autocast(scorer.placement.device.type, autocast, enabled=bool(autocast)),
             torch.compiler.set_stance("force_eager"),
+            faster_linear(scorer.transformer, scorer.placement.device, autocast),
         ):
             try:
                 yield
