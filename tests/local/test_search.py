@@ -45,7 +45,8 @@ def test_a_grid_over_beta_rate_and_seed_scores_the_reference_once(tmp_path, base
     assert {(trial["state"], trial["layout"]) for trial in summary["trials"]} == {("completed", "packed")}
     assert len({trial["metrics"]["eval_loss"] for trial in summary["trials"]}) == 8
     accuracies = [trial["metrics"]["eval_accuracy"] for trial in summary["trials"]]
-    assert summary["best_trial"] == 1 + accuracies.index(max(accuracies))
+    tied = [trial for trial in summary["trials"] if trial["metrics"]["eval_accuracy"] == max(accuracies)]
+    assert summary["best_trial"] == min(tied, key=lambda trial: trial["metrics"]["eval_loss"])["id"]
 
     shown = capfd.readouterr().out
     assert f"Held-out accuracy {max(accuracies):.1%}, balanced accuracy" in shown and "length alone" in shown

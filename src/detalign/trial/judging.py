@@ -55,12 +55,12 @@ def questions_of(hp: Method, inputs: Inputs, day: str, wanted_metrics: set[str |
 
 
 def _prompts(hp: Method, inputs: Inputs) -> list[Prompt]:
-    shares, named = inputs.prepared.source_splits, hp.generation.datasets
+    splits, named = inputs.prepared.source_splits, hp.generation.datasets
     if not named:
-        return held_out_prompts(shares, hp.prompts_to_answer, inputs.tokenizer, hp.cache)
+        return held_out_prompts(splits, hp.prompts_to_answer, inputs.tokenizer, hp.cache)
     rows = itertools.chain.from_iterable(read_prompts(source, inputs.tokenizer, hp.cache) for source in named)
     prompts = choose(rows, hp.prompts_to_answer, ", ".join(source.path for source in named))
-    if trained_on := {prompt.key for prompt in prompts}.intersection(column(shares, "train", "prompt_key").tolist()):
+    if trained_on := {prompt.key for prompt in prompts}.intersection(column(splits, "train", "prompt_key").tolist()):
         warn(f"{len(trained_on):,} prompts of `generation.datasets` are trained on, so they flatter the model.")
     return prompts
 
