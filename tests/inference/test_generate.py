@@ -34,7 +34,7 @@ def test_a_runs_adapter_answers_through_its_template(tmp_path_factory):
     assert ids != chat_answer(run.path.parent / "base")[1]
     result = detalign("generate", run.path, *ASK)
     assert result.out == visible(tokenizer.decode(ids)) + "\n"
-    assert "cut at 6 tokens" in result.err
+    assert "truncated at 6 tokens" in result.err
 
 
 def test_the_models_stop_tokens_apply_and_its_sampling_settings_do_not(tmp_path):
@@ -45,7 +45,7 @@ def test_the_models_stop_tokens_apply_and_its_sampling_settings_do_not(tmp_path)
     write_json(tmp_path / "model" / "generation_config.json", published)
     result = detalign("generate", folder, *ASK)
     assert result.out == visible(tokenizer.decode(ids[:3])) + "\n"
-    assert "cut" not in result.err
+    assert "truncated" not in result.err
 
 
 def test_sampling_repeats_with_its_seed(tmp_path):

@@ -38,7 +38,7 @@ def cache_entries(tmp_path):
 def test_a_grid_over_beta_rate_and_seed_scores_the_reference_once(tmp_path, base, capfd):
     searched = {"max_steps": 1, "warmup_steps": 0, "learning_rate": either(1e-4, 1e-2), "seed": either(1, 2)}
     run = run_experiment(
-        tmp_path / "out", base | {"dpo_beta": either(0.1, 0.5), "training_args": searched}, searcher=GRID
+        tmp_path / "out", base | {"dpo_beta": either(0.1, 0.5), "training_args": searched}, searcher=GRID, report=True
     )
     summary = run.read_summary()
     assert [trial["reference"] for trial in summary["trials"]] == ["computed"] + ["cached"] * 7

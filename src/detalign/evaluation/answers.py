@@ -76,8 +76,7 @@ def baseline_answers(
 
     def key() -> str:
         asked = [(prompt.key, ids.tolist()) for prompt, ids in zip(questions.prompts, questions.ids, strict=True)]
-        # The batches decide the rounding, and with it whether an unchanged model ties exactly.
-        how = [dataclasses.asdict(questions.sampling), ranks.count(), budget]
+        how = dataclasses.asdict(questions.sampling)
         return hash_value([_VERSION, model_key, tokenizer_fingerprint(questions.tokenizer), asked, how])
 
     entry = Entry(cache, "answers", ranks.on_rank_zero(key)[:32])
