@@ -1,8 +1,11 @@
 """Drops single log messages of other libraries that would only confuse a user."""
 
 import contextlib
+import importlib
+import io
 import logging
 from collections.abc import Callable, Iterator
+from typing import Any
 
 
 def drop_log(logger: str, text: str) -> Callable[[], None]:
@@ -22,3 +25,9 @@ def without_log(logger: str, text: str) -> Iterator[None]:
         yield
     finally:
         restore()
+
+
+def import_quietly(module: str) -> Any:
+    """Standard output is for results, and transformers' integrations print to it as they are imported."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        return importlib.import_module(module)

@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 from typer.testing import CliRunner
 
@@ -54,3 +57,13 @@ def test_the_data_of_a_file_that_training_would_refuse_is_shown_with_a_warning(t
     result = CliRunner().invoke(app, ["data", str(file)], catch_exceptions=False)
     assert "layout: pairs" in result.stdout
     assert "Training would refuse this file: A streamed dataset has no known length" in result.stderr
+
+
+def test_standard_output_holds_only_the_json_whatever_libraries_print(tmp_path, tiny_llama):
+    file = write_experiment(
+        tmp_path / "e.yaml", {"model": tiny_llama, "datasets": write_rows(tmp_path / "a.jsonl", pairs(5))}
+    )
+    command = [sys.executable, "-m", "detalign", "data", file, "--json"]
+    done = subprocess.run(command, env=os.environ | {"WANDB_MODE": "offline"}, capture_output=True, check=True)
+    assert json.loads(done.stdout)["rows_read"] == 5
+    assert b"gemm_4bit" not in done.stderr

@@ -12,6 +12,7 @@ from detalign.distributed.placement import Placement
 from detalign.fit.memory import estimate
 from detalign.fit.setting import MemorySettings, TokenCounts
 from detalign.fit.shape import shape_of
+from detalign.models.attention.choice import CPU_KERNEL
 from detalign.models.forward import Layout, accept_batches
 from detalign.models.scorer import Scorer
 from detalign.records import Answer, Example
@@ -64,7 +65,7 @@ def test_a_quantized_base_is_as_large_as_bitsandbytes_makes_it(tmp_path):
 def kept_for_backward(model, autocast):
     accept_batches(model)
     scorer = Scorer(model.train(), Placement(torch.device("cpu"), autocast or torch.float32))
-    assert scorer.use(Layout(packed=True))
+    assert scorer.use(Layout(CPU_KERNEL))
     ids = torch.arange(TOKENS, dtype=torch.int32).remainder(100).view(3, -1).numpy()
     batch = scorer.batch([Example(ids[0], (Answer.trained(ids[1]), Answer.trained(ids[2])))])
     kept = {}

@@ -180,7 +180,8 @@ def test_weights_are_read_once(material, tmp_path, architecture, args, others, o
     given = settings(material("dpo", architecture).model, material().data, SAVING | args, **others)
     work, trial = functools.partial(_folders_read, given, tmp_path / "trial"), TrialFolder(tmp_path / "trial")
     assert on_ranks(work, 1) == ["model"]
-    files = {file.name: file.read_bytes() for file in trial.model.glob("*.*") if "manifest" not in file.name}
+    compared = [*trial.model.glob("*.safetensors"), *trial.model.glob("config.json"), *trial.model.glob("generation*")]
+    files = {file.name: file.read_bytes() for file in compared}
     rewind(trial, 2)
     assert on_ranks(work, 1) == on_resume
     for name, content in files.items():

@@ -7,9 +7,10 @@ import os
 import signal
 from pathlib import Path
 
+from detalign.library_logs import import_quietly
+
 _MODULES = (
     "datasets",
-    "transformers.trainer",
     "peft.tuners.lora.bnb",
     "deepspeed",
     "detalign.runtime.local",
@@ -23,6 +24,7 @@ def _warm_up() -> None:
     if any(Path("/dev", driver).exists() for driver in ("nvidiactl", "kfd", "dxg")):
         return
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # else DeepSpeed says on standard output that it found no GPU
+    import_quietly("transformers.trainer")
     for module in _MODULES:
         importlib.import_module(module)
     # The first `from_pretrained` of a process compiles a thousand regular expressions, whatever the model.

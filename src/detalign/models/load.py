@@ -167,10 +167,14 @@ def switch_off_dropout(model: nn.Module) -> None:
 
 
 def load_for_inference(
-    source: ModelSource, reward: bool, quantization: str | None = None, trust_remote_code: bool = False
+    source: ModelSource,
+    reward: bool,
+    quantization: str | None = None,
+    trust_remote_code: bool = False,
+    use_cpu: bool = False,
 ) -> Any:
     """A whole model on one device, with its adapter applied."""
-    where = local_device()
+    where = local_device(use_cpu)
     precision = torch.bfloat16 if where.type == "cuda" else torch.float32
     kwargs = ModelKwargs(trust_remote_code=trust_remote_code)
     model = load_weights(source, reward, Placement(where, precision, precision), kwargs, quantization)

@@ -4,16 +4,18 @@ from collections import defaultdict
 from typing import Any
 
 from torch import nn
-from transformers import Trainer, TrainingArguments
+from transformers import TrainingArguments
 
 from detalign import private_api
 from detalign.config.hyperparameters import Hyperparameters
 from detalign.errors import InputError
+from detalign.library_logs import import_quietly
 
 
 def make_optimizer(model: nn.Module, hp: Hyperparameters, arguments: TrainingArguments) -> Any:
+    trainer = import_quietly("transformers.trainer").Trainer
     try:
-        kind, options = Trainer.get_optimizer_cls_and_kwargs(arguments, model)
+        kind, options = trainer.get_optimizer_cls_and_kwargs(arguments, model)
     except (ImportError, ValueError) as error:
         raise InputError(f"`training_args.optim` or `optim_args`: {error}") from None
     # GaLore and APOLLO bring their own groups.
