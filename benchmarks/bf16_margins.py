@@ -3,7 +3,8 @@
     python benchmarks/bf16_margins.py orca_dpo_validation.jsonl
 
 The margin is log(policy / reference) of the chosen answer less that of the rejected, in nats, before beta. The true
-one is computed in fp32. Stored scores come from the reference pass's micro-batches, and live ones from training's.
+one is computed in fp32, from the weights as bf16 rounds them. Stored scores come from the reference pass's
+micro-batches, and live ones from training's. The last column is the true margin of the weights before that rounding.
 """
 
 import argparse
@@ -49,14 +50,21 @@ def measure(model: Any, pairs: list[Example], options: argparse.Namespace) -> No
         with scorer.evaluating():
             return differences(scorer, pairs, groups)
 
-    def both() -> tuple[Tensor, Tensor]:
-        return scored(exact, planning.by_count(len(pairs), 1)), scored(half, in_training)
+    def in_fp32(rounded: bool) -> Tensor:
+        masters = {weight: weight.data for weight in model.parameters() if rounded and weight.ndim == 2}
+        for weight, master in masters.items():
+            weight.data = master.bfloat16().float()
+        found = scored(exact, planning.by_count(len(pairs), 1))
+        for weight, master in masters.items():
+            weight.data = master
+        return found
 
-    true_reference, live = truth, policy = both()
+    true_reference = truth = unrounded = in_fp32(rounded=False)
+    live = policy = scored(half, in_training)
     stored = scored(half, planning.by_tokens(pairs, BATCH * options.max_length, True, 1))
     optimizer = torch.optim.AdamW(model.parameters(), 5e-7, fused=True)
     print(f"{len(pairs)} pairs, {layout.kernel and layout.kernel.name}. Root mean squares, in nats:")
-    print("| updates | the true margin | its error with stored scores | with a live reference |")
+    print("| updates | the true margin | its error with stored scores | with a live reference | unrounded |")
     for step in range(options.updates + 1):
         if step:
             group = in_training[step % len(in_training)]
@@ -64,12 +72,12 @@ def measure(model: Any, pairs: list[Example], options: argparse.Namespace) -> No
             (-logsigmoid(0.1 * margins).mean()).backward()
             optimizer.step()
             optimizer.zero_grad()
-        if step in (1, options.updates):
-            truth, policy = both()
-        if step in (0, 1, options.updates):
+        if step == options.updates:
+            truth, unrounded, policy = in_fp32(rounded=True), in_fp32(rounded=False), scored(half, in_training)
+        if step in (0, options.updates):
             margin = truth - true_reference
-            sizes = (x.square().mean().sqrt() for x in (margin, policy - stored - margin, policy - live - margin))
-            print(f"| {step} | {' | '.join(f'{size:.3f}' for size in sizes)} |", flush=True)
+            columns = margin, policy - stored - margin, policy - live - margin, unrounded - true_reference
+            print(f"| {step} | {' | '.join(f'{x.square().mean().sqrt():.3f}' for x in columns)} |", flush=True)
 
 
 def main() -> None:

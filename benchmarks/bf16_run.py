@@ -20,6 +20,7 @@ def losses(folder: Path, bf16: bool, options: argparse.Namespace) -> list[float]
     args = {"bf16": bf16, "learning_rate": options.rate, "eval_strategy": "no", "save_strategy": "no"}
     source = {"path": options.data, "number_of_samples": options.rows}
     given = {"datasets": [source], "max_length": options.max_length, "training_args": args}
+    given |= {"lora": options.lora, "precompute_ref_log_probs": not options.live}
     file = write_experiment(folder, options.model, options.data, "dpo", slots=1, **given).path
     subprocess.run([sys.executable, "-m", "detalign", "run", file, "--output", folder / "run"], check=True)
     trial = RunFolder(folder / "run").trial(1)
@@ -35,6 +36,8 @@ if __name__ == "__main__":
     parser.add_argument("--rows", type=int, default=50)
     parser.add_argument("--max-length", type=int, default=256)
     parser.add_argument("--rate", type=float, default=5e-6)
+    parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--live", action="store_true", help="a live reference, in place of stored scores")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         curves = [losses(Path(scratch, name), name == "bf16", given) for name in ("bf16", "fp32")]

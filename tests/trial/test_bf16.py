@@ -1,6 +1,7 @@
 """Whole runs in bf16, as every GPU trains."""
 
 import math
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -62,6 +63,21 @@ def test_so_do_embeddings_and_the_first_loss_stays_that_of_equal_models(tmp_path
     after = open_plainly(trial.model).get_input_embeddings().weight[: len(before)]
     assert (after != before).float().mean() > 0.5
     assert torch.allclose(after, before, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("published_in", "rate", "warned"), [("bfloat16", 5e-7, True), ("bfloat16", 1e-3, False), ("float32", 5e-7, False)]
+)
+def test_updates_that_bf16_would_round_away_are_warned_of(material, tmp_path, capfd, published_in, rate, warned):
+    model = shutil.copytree(material().model, tmp_path / "model")
+    open_plainly(model).to(getattr(torch, published_in)).save_pretrained(model)
+    given = SimpleNamespace(model=model, data=material().data)
+    trial, _ = train_twice(tmp_path, "dpo", given, SMALL_STEPS | {"learning_rate": rate})
+    assert ("once they are rounded to bfloat16" in capfd.readouterr().err) == warned
+    assert len(read_json(trial.model / "artifacts" / "trial.json")["warnings"]) == warned
+    before, after = (open_plainly(folder).model.layers[1].mlp.up_proj.weight for folder in (model, trial.model))
+    if published_in == "bfloat16":
+        assert ((before.bfloat16() == after.bfloat16()).float().mean() > 0.5) == warned
 
 
 def test_a_kernel_is_not_named_for_the_padded_layout(material, tmp_path):

@@ -43,6 +43,7 @@ class Artifacts:
         saved = read_json(folder / FOLDER / "trial.json")
         if "seconds" in saved:
             self.trial["seconds"] = saved["seconds"]
+        self.trial["warnings"] = list(dict.fromkeys(saved["warnings"] + self.trial["warnings"]))
         if saved["reference"] == "computed":
             self.trial["reference"] = "computed"
         self.files = {file.name: file.read_bytes().decode() for file in (folder / FOLDER).iterdir()}

@@ -16,7 +16,7 @@ from detalign.reference.provider import Reference
 from detalign.reports.wandb_run import WandbRun
 from detalign.runtime.protocol import Runtime
 from detalign.storage.checkpoint.manifest import Manifest
-from detalign.terminal import notice, progress_bar
+from detalign.terminal import notice, progress_bar, warn
 from detalign.training.artifacts import FOLDER, Artifacts
 from detalign.training.checkpointer import Checkpointer, CheckpointPart
 from detalign.training.engine import Engine, make_engine
@@ -25,6 +25,7 @@ from detalign.training.micro_batches import MicroBatchRunner, router_coefficient
 from detalign.training.reporting import Integrations, MetricLogger, Reporter
 from detalign.training.samples import Samples, sample_prompts
 from detalign.training.saving import ModelFiles
+from detalign.training.small_updates import small_updates_warning
 from detalign.training.state import TrainingState
 from detalign.training.update import Updater
 from detalign.training.validation import BestBy, Evaluator, HeldOutEvaluator, Validator
@@ -145,11 +146,15 @@ def _artifacts(setup: Setup, scorer: Scorer, reference: Reference) -> Artifacts:
     layout = "packed" if scorer.layout.packed else "padded"
     kernel, fallback = scorer.layout.kernel and scorer.layout.kernel.name, scorer.layout.fallback
     notice(f"Layout: {layout}{f', with {kernel} attention' if kernel else ''}. Reference: {reference.kind}.")
+    warnings = [f"It trained padded, since {fallback}."] if fallback else []
+    if not setup.hp.lora and (small := small_updates_warning(scorer.model, setup.settings, setup.schedule.steps)):
+        warn(small)
+        warnings.append(small)
     trial = {
         "method": setup.hp.method,
         "reference": reference.kind,
         "settings": setup.recorded_settings(),
-        "warnings": [f"It trained padded, since {fallback}."] if fallback else [],
+        "warnings": warnings,
         "layout": layout,
         "attention_kernel": kernel,
     }
