@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.pytorch_utils import Conv1D
 
+from detalign import private_api
 from detalign.errors import InputError
 
 
@@ -60,7 +61,7 @@ def shape_of(config: Any, reward: bool, trust_remote_code: bool = False) -> Shap
         config.num_labels = 1
     kind = AutoModelForSequenceClassification if reward else AutoModelForCausalLM
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), private_api.without_zero3():
             model = kind.from_config(config, trust_remote_code=trust_remote_code)
     except ValueError as error:
         raise InputError(f"Cannot open the model {config.name_or_path}: {str(error).splitlines()[0]}") from None

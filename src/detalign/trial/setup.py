@@ -108,7 +108,7 @@ def set_up(
     questions = questions_of(hp, inputs, day, {goal.metric, settings.metric_for_best_model})
     judged = _judged_steps(schedule, hp.generation.steps) if questions else frozenset()
     schedule = schedule.also_validating_at(judged - {0})
-    fit = inputs.fit(hp, settings)  # first, since under ZeRO-3 `arguments` makes every new model a sharded one
+    fit = inputs.fit(hp, settings)
     arguments = library_arguments(settings, schedule.steps, scratch)
     stop_ids = stop_token_ids(inputs.tokenizer)
     factory = ModelFactory(
