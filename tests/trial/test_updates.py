@@ -76,7 +76,7 @@ def test_alibi_and_convolution_models_train_padded_and_right(material, tmp_path,
 def test_each_method_and_way_of_batching_gives_the_plain_update(material, tmp_path, method, settings):
     trial = train(tmp_path / "run", method, material(method), ACCUMULATING, **settings)
     assert_plain(trial, method, material(method))
-    hp = parse_hyperparameters(method, {"model_name": "m", "datasets": ["d"]})
+    hp = parse_hyperparameters(method, {"model_name": "m", "datasets": ["d"], "samples": 0})
     assert logged(trial, "validation")[-1].keys() - {"step"} == hp.validation_metrics.keys()
 
 
@@ -129,7 +129,7 @@ def test_the_defaults_are_the_contracts(material, tmp_path):
     resolved = read_json(trial.model / "artifacts" / "trial.json")["settings"]
     assert (resolved["max_length"], resolved["dpo_beta"], resolved["lora"]["r"]) == (2048, 0.1, 16)
     assert [row["learning_rate"] for row in logged(trial, "training")] == pytest.approx([0, 5e-6, 2.5e-6])
-    assert [row["batches"] for row in logged(trial, "validation")] == [1, 2, 3]
+    assert [row["batches"] for row in logged(trial, "validation")] == [3]  # more would take over a sixth of the time
     first = trial.read_metrics()[0]
     assert {"loss", "grad_norm", "epoch", "tokens_per_second", "rewards/margins", "logps/chosen"} < first.keys()
     assert first["effective_token_ratio"] == 1
