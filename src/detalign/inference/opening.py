@@ -26,17 +26,21 @@ class Opened:
     def is_reward_model(self) -> bool:
         return self.source.is_reward_adapter or is_classifier(self.config)
 
-    def load(self) -> Any:
+    def load(self, use_cpu: bool = False) -> Any:
         quantization = self.source.trained_with().get("quantization") if self.source.adapter else None
         if quantization:
             notice(f"The base is loaded in {quantization}, as in training.")
         return load_for_inference(
-            self.source, self.is_reward_model, quantization=quantization, trust_remote_code=self.trust_remote_code
+            self.source,
+            self.is_reward_model,
+            quantization=quantization,
+            trust_remote_code=self.trust_remote_code,
+            use_cpu=use_cpu,
         )
 
-    def scorer(self) -> Scorer:
+    def scorer(self, use_cpu: bool = False) -> Scorer:
         """Loads the weights, whole on this rank's device."""
-        model = self.load()
+        model = self.load(use_cpu)
         if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
             raise InputError(f"{self.source.adapter} tunes a prompt or a prefix, which is not supported. Use LoRA.")
         accept_batches(model)

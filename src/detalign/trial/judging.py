@@ -77,8 +77,8 @@ class StartingAnswers:
     baseline: Baseline | None = None
 
     def open_judge(self, has_worked: bool) -> None:
-        hp = self.factory.hp
-        self.judge = open_judge(hp.judge, hp.cache, has_worked) if hp.judge else None
+        hp, use_cpu = self.factory.hp, self.factory.placement.device.type == "cpu"
+        self.judge = open_judge(hp.judge, hp.cache, has_worked, use_cpu) if hp.judge else None
 
     def from_policy(self, scorer: Scorer) -> None:
         """Before the first step."""

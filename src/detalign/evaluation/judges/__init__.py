@@ -8,7 +8,7 @@ from detalign.errors import InputError
 from detalign.evaluation.judges.base import Judge
 
 
-def open_judge(settings: JudgeSettings, cache: Path, has_worked: bool = False) -> Judge:
+def open_judge(settings: JudgeSettings, cache: Path, has_worked: bool = False, use_cpu: bool = False) -> Judge:
     """Refuses a judge that cannot be loaded, without reading a model's weights. All ranks must call it.
 
     If these settings have worked before, a server that does not answer is an outage, and not bad input.
@@ -30,4 +30,4 @@ def open_judge(settings: JudgeSettings, cache: Path, has_worked: bool = False) -
         return judge
     from detalign.evaluation.judges.reward_model import RewardModelJudge
 
-    return RewardModelJudge(settings.name, settings.trust_remote_code, cache)
+    return RewardModelJudge(settings.name, settings.trust_remote_code, cache, use_cpu)

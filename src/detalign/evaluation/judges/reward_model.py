@@ -36,9 +36,9 @@ def cannot_load(error: InputError) -> InputError:
 
 
 class RewardModelJudge(ScoringJudge):
-    def __init__(self, name: str, trust_remote_code: bool, cache: Path) -> None:
+    def __init__(self, name: str, trust_remote_code: bool, cache: Path, use_cpu: bool) -> None:
         super().__init__(name)
-        self._cache = cache
+        self._cache, self._use_cpu = cache, use_cpu
         try:
             self._opened = open_model(
                 ranks.local_rank_zero_first(lambda: sources.resolve(name, cache)), trust_remote_code
@@ -55,7 +55,9 @@ class RewardModelJudge(ScoringJudge):
     def _score_baseline(self, baseline: Sequence[Response]) -> list[float | None]:
         def key() -> str:
             model = [self._opened.source.fingerprint(), tokenizer_fingerprint(self._opened.tokenizer)]
-            return hash_value([model, local_device().type, [(r.prompt.messages, self._key(r)) for r in baseline]])
+            return hash_value(
+                [model, local_device(self._use_cpu).type, [(r.prompt.messages, self._key(r)) for r in baseline]]
+            )
 
         entry = Entry(self._cache, "judge-scores", ranks.on_rank_zero(key)[:32])
         return computed_once(entry, lambda: self.score(baseline), {"model": self.name, "examples": len(baseline)})
@@ -80,7 +82,7 @@ class RewardModelJudge(ScoringJudge):
     def _run(self, examples: list[Example]) -> list[float]:
         try:
             with private_api.without_zero3():
-                scorer = self._opened.scorer()
+                scorer = self._opened.scorer(self._use_cpu)
         except torch.OutOfMemoryError:
             raise DetalignError(
                 f"Out of memory while loading the judge {self.name}, which each device holds whole while it judges. "
