@@ -176,7 +176,7 @@ def _folders_read(hparams, folder, ask):
     ],
     ids=str,
 )
-def test_weights_are_read_once(material, tmp_path, architecture, args, others, on_resume):
+def test_weights_are_read_once(material, tmp_path, capfd, architecture, args, others, on_resume):
     given = settings(material("dpo", architecture).model, material().data, SAVING | args, **others)
     work, trial = functools.partial(_folders_read, given, tmp_path / "trial"), TrialFolder(tmp_path / "trial")
     assert on_ranks(work, 1) == ["model"]
@@ -184,6 +184,7 @@ def test_weights_are_read_once(material, tmp_path, architecture, args, others, o
     files = {file.name: file.read_bytes() for file in compared}
     rewind(trial, 2)
     assert on_ranks(work, 1) == on_resume
+    assert "[transformers]" not in capfd.readouterr().err
     for name, content in files.items():
         assert (trial.model / name).read_bytes() == content, name
 

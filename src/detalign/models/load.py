@@ -99,7 +99,10 @@ def load_weights(
         options["state_dict"] = {}
     try:
         # A new reward head always shows up in the report. Any other missing weight is an error below.
-        with without_log("transformers.modeling_utils", "LOAD REPORT"):
+        with (
+            without_log("transformers.modeling_utils", "LOAD REPORT"),
+            without_log("transformers.modeling_utils", "This checkpoint seem corrupted"),
+        ):
             model, report = loader.from_pretrained(
                 source.weights if read else None,
                 config=config,

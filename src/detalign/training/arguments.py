@@ -9,6 +9,7 @@ from detalign.config.libraries import integrations
 from detalign.config.settings import Settings
 from detalign.config.training_args import NO_EFFECT
 from detalign.errors import InputError
+from detalign.library_logs import import_quietly
 
 # transformers would check these against its own Trainer's rules, or act on them a second time.
 _ONLY_OURS = {
@@ -34,6 +35,7 @@ def library_arguments(settings: Settings, steps: int, scratch: Path) -> transfor
     }
     if not settings.deepspeed:
         os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)  # an earlier trial in this process leaves it set
+    import_quietly("transformers.integrations.integration_utils")  # which TrainingArguments imports
     try:
         arguments = transformers.TrainingArguments(**args)
     except (ValueError, TypeError) as error:
