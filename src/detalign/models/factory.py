@@ -19,6 +19,7 @@ from detalign.methods import Method
 from detalign.models.adapters import add_adapter, merge_adapter
 from detalign.models.forward import accept_batches, transformer_of
 from detalign.models.load import grow_embeddings, load_config, load_weights, switch_off_dropout
+from detalign.models.lora_sum import round_lora_sums_once
 from detalign.sources import ModelSource
 
 
@@ -46,7 +47,7 @@ class ModelFactory:
 
     def policy(self, resumed: Path | None = None) -> Any:
         """With the weights of the checkpoint `resumed`, except under DeepSpeed, whose engine loads them."""
-        return _accepting_batches(self._policy(resumed))
+        return self._prepared(self._policy(resumed))
 
     def policy_and_frozen_copy(self) -> tuple[Any, nn.Module]:
         """The starting model twice, read once unless its weights are sharded or quantized."""
@@ -54,7 +55,7 @@ class ModelFactory:
         policy = self._policy(None)
         reads_again = split.sharding == "zero3" or split.uses_dtensors or self.hp.quantization
         second = self._policy(None) if reads_again else copy.deepcopy(policy)
-        return _accepting_batches(policy), self.frozen(_accepting_batches(second))
+        return self._prepared(policy), self.frozen(self._prepared(second))
 
     def _policy(self, resumed: Path | None) -> Any:
         hp, source = self.hp, self.source
@@ -97,7 +98,15 @@ class ModelFactory:
         model = self._base(source)
         if source.adapter:
             model = add_adapter(model, Lora(), source, train_embeddings=False, seed=0)
-        return self.frozen(_accepting_batches(model))
+        return self.frozen(self._prepared(model))
+
+    def _prepared(self, model: nn.Module) -> Any:
+        accept_batches(model)
+        placement = self.placement
+        # Tensor parallelism splits a layer's two products in different ways.
+        if placement.weights_dtype == placement.autocast and placement.split.tp == 1:
+            round_lora_sums_once(model)
+        return model
 
     def frozen(self, model: nn.Module) -> nn.Module:
         """Ready to run without an optimizer, and sharded if the policy is."""
@@ -115,11 +124,6 @@ class ModelFactory:
 
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def _accepting_batches(model: nn.Module) -> Any:
-    accept_batches(model)
-    return model
 
 
 def freeze_non_text_towers(model: Any) -> None:

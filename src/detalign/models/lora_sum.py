@@ -1,0 +1,67 @@
+"""Adds a LoRA layer's product to its base layer's before either sum is rounded to 16 bits.
+
+PEFT rounds the base layer's output first. An adapter's output below half a step of that, 0.2% to 0.4% in bf16, then
+changes nothing, so the loss and validation miss much of what early training does.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from detalign.models.forward import transformer_of
+
+
+class _AddProduct(torch.autograd.Function):
+    """`addmm` with a frozen weight. It saves the parameter and no view of it, which ZeRO-3 could not free."""
+
+    @staticmethod
+    def forward(ctx: Any, addend: Tensor, inputs: Tensor, weight: Tensor, transposed: bool) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.transposed = transposed
+        return torch.addmm(addend, inputs, weight.T if transposed else weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (weight,) = ctx.saved_tensors
+        to_inputs = gradient @ (weight if ctx.transposed else weight.T) if ctx.needs_input_grad[1] else None
+        return gradient, to_inputs, None, None
+
+
+def _taking_addend(base: Any, plain: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Inside the base layer's own forward, where ZeRO-3 has gathered its weight."""
+
+    def forward(inputs: Tensor, addend: Tensor | None = None) -> Tensor:
+        if addend is None:
+            return plain(inputs)
+        addend = addend if base.bias is None else addend + base.bias
+        flat = addend.flatten(0, -2), inputs.flatten(0, -2).to(addend.dtype)
+        return _AddProduct.apply(*flat, base.weight, isinstance(base, nn.Linear)).unflatten(0, inputs.shape[:-1])
+
+    return forward
+
+
+def _rounding_once(layer: Any, plain: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    (name,) = layer.active_adapters
+
+    def forward(inputs: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled(inputs.device.type) or inputs.ndim < 2:
+            return plain(inputs)
+        if layer.disable_adapters:  # the same kernel, so that the reference rounds as a new adapter does
+            dtype = torch.get_autocast_dtype(inputs.device.type)
+            return layer.base_layer(inputs, inputs.new_zeros(*inputs.shape[:-1], layer.out_features, dtype=dtype))
+        low_rank = layer.lora_A[name](layer.lora_dropout[name](inputs))
+        return layer.base_layer(inputs, layer.lora_B[name](low_rank * layer.scaling[name]))
+
+    return forward
+
+
+def round_lora_sums_once(model: nn.Module) -> None:
+    """For plain LoRA on 16-bit weights. DoRA, quantized layers and the head stay as PEFT has them."""
+    for layer in transformer_of(model).base_model.modules():
+        if type(layer) is lora.Linear and type(layer.base_layer) in (nn.Linear, Conv1D) and not layer.lora_variant:
+            layer.base_layer.forward = _taking_addend(layer.base_layer, layer.base_layer.forward)
+            layer.forward = _rounding_once(layer, layer.forward)
