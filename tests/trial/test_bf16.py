@@ -1,14 +1,17 @@
 """Whole runs in bf16, as every GPU trains."""
 
 import math
+import os
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from detalign.errors import InputError
-from detalign.files import read_json
+from detalign.files import hash_file, read_json, write_json
 from tests.support.models import GPT2, save_tiny_model
 from tests.support.plain import (
     assert_same_run,
@@ -39,7 +42,7 @@ def test_lora_on_two_ranks_gives_one_process_update(material, one_process, tmp_p
     for name, within in (("loss", 0.01), ("grad_norm", 0.03)):
         ours, theirs = ([row[name] for row in logged(trial, "training")] for trial in (found, one_process))
         assert ours == pytest.approx(theirs, rel=within)
-    assert logged(found, "training")[0]["loss"] == pytest.approx(math.log(2), abs=0.005)
+    assert logged(found, "training")[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
 
 
 SMALL_STEPS = BF16 | {"optim": "adamw_torch", "learning_rate": 1e-6, "max_steps": 4}
@@ -78,6 +81,21 @@ def test_updates_that_bf16_would_round_away_are_warned_of(material, tmp_path, ca
     before, after = (open_plainly(folder).model.layers[1].mlp.up_proj.weight for folder in (model, trial.model))
     if published_in == "bfloat16":
         assert ((before.bfloat16() == after.bfloat16()).float().mean() > 0.5) == warned
+
+
+def test_only_the_first_step_takes_its_reference_from_the_policy(material, tmp_path):
+    def first_losses(name):
+        trial = train(tmp_path / name, "dpo", material(), BF16 | {"learning_rate": 0.0, "max_steps": 2})
+        return [row["loss"] for row in logged(trial, "training")]
+
+    first_losses("fills the cache")
+    for file in Path(os.environ["DETALIGN_CACHE"], "reference").glob("*/logps.npy"):
+        np.save(file, np.load(file) + 9e-4)  # too little for the reference check, as rounding is
+        index = read_json(file.with_name("entry.json"))
+        write_json(file.with_name("entry.json"), index | {"files": index["files"] | {file.name: hash_file(file)}})
+    first, second = first_losses("reads it")
+    assert first == pytest.approx(math.log(2), abs=1e-6)
+    assert second != pytest.approx(math.log(2), abs=1e-5)
 
 
 def test_a_kernel_is_not_named_for_the_padded_layout(material, tmp_path):

@@ -56,7 +56,7 @@ def _rows(folder: Path) -> Iterator[Row]:
     layout = " ".join(filter(None, (described["layout"], described["attention_kernel"])))
     yield _row("layout", described["layout"] == "packed", ". ".join([layout, *described["warnings"]]), "packed")
     losses = [row["loss"] for row in trial.read_metrics() if row["group"] == "training"]
-    yield _row("first loss", abs(losses[0] - math.log(2)) < 0.005, f"{losses[0]:.5f}", f"ln 2, {math.log(2):.5f}")
+    yield _row("first loss", abs(losses[0] - math.log(2)) < 1e-4, f"{losses[0]:.5f}", f"ln 2, {math.log(2):.5f}")
     yield _row("last loss", losses[-1] < 0.6, f"{losses[-1]:.5f}", "below 0.6")
 
     # As a kill after the middle checkpoint would leave it.

@@ -25,6 +25,8 @@ class Updater:
     engine: Engine
     runner: MicroBatchRunner
     settings: Settings
+    first_runner: MicroBatchRunner
+    """For step 1, which may take its reference log-probs from elsewhere."""
 
     def update(self, step: Step, number: int) -> dict[str, float]:
         """Trains on the step with that number, counted from 1. The host waits for the device once, at the end."""
@@ -33,7 +35,7 @@ class Updater:
         torch.manual_seed(hash((self.settings.seed, number - 1, placement.data_rank)))
         learning_rate = self.engine.learning_rate
         with expecting_gradients(self.engine.policy) if number == 1 else contextlib.nullcontext():
-            results = self._accumulate_gradients(step)
+            results = self._accumulate_gradients(step, self.first_runner if number == 1 else self.runner)
         grad_norm = self.engine.step()
         if moving := self.runner.reference.moving:
             moving.after_step(number)
@@ -52,8 +54,7 @@ class Updater:
         useful, computed = np.sum([pair for _, pairs in parts for pair in pairs], axis=0).tolist()
         return found | {"useful": useful, "computed": computed, "seconds": time.perf_counter() - started}
 
-    def _accumulate_gradients(self, step: Step) -> list[MicroBatchResult]:
-        runner = self.runner
+    def _accumulate_gradients(self, step: Step, runner: MicroBatchRunner) -> list[MicroBatchResult]:
         self.engine.model.train()
         # Gradients are averaged over the ranks, and the step's loss is a mean over all of its units.
         scale = runner.scorer.placement.data_ranks / sum(map(runner.objective.units, step.examples))

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from detalign.models.probe import choose_layout
 from detalign.models.scorer import Scorer
 from detalign.records import ExampleStream
 from detalign.reference import agreement
+from detalign.reference.live import LiveScores
 from detalign.reference.provider import Reference
 from detalign.reports.wandb_run import WandbRun
 from detalign.runtime.protocol import Runtime
@@ -101,7 +102,9 @@ def assemble(setup: Setup, runtime: Runtime, manifest: Manifest, resumed: Path |
     if settings.torch_compile:
         compile_layers(engine.policy, settings.torch_compile_backend, settings.torch_compile_mode)
     validator = Validator(evaluators, BestBy.of(hp, settings, runtime.info.goal), artifacts)
-    return Parts(Updater(engine, runner, settings), validator, checkpointer, artifacts, samples)
+    return Parts(
+        Updater(engine, runner, settings, _first_runner(setup, runner)), validator, checkpointer, artifacts, samples
+    )
 
 
 @contextlib.contextmanager
@@ -140,6 +143,14 @@ def _load_models(setup: Setup, runtime: Runtime, resumed: Path | None) -> tuple[
     scorer = Scorer(engine.model, setup.placement)
     choose_layout(scorer, setup.hp.packing, setup.inputs.max_length, training=True, kernel=setup.hp.attention_kernel)
     return engine, scorer, reference or references.from_policy(policy, scorer)
+
+
+def _first_runner(setup: Setup, runner: MicroBatchRunner) -> MicroBatchRunner:
+    """In 16 bits, stored scores differ from the policy's by rounding. At step 1 it is its own reference."""
+    stored = runner.reference.kind in ("computed", "cached")
+    if not (stored and setup.placement.autocast and setup.reference_source is setup.inputs.source):
+        return runner
+    return replace(runner, reference=replace(runner.reference, train=LiveScores(runner.scorer)))
 
 
 def _artifacts(setup: Setup, scorer: Scorer, reference: Reference) -> Artifacts:
