@@ -17,7 +17,11 @@ ROOT = Path(__file__).parents[1]
 def test_the_tutorial_runs_as_it_is_written(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(ROOT / "experiments/data/direct_answers.jsonl", "pairs.jsonl")
-    text = (ROOT / "docs/tutorial.md").read_text().replace(INSTRUCT, save_tiny_model(tmp_path / "tiny"))
+    text = (
+        (ROOT / "docs/tutorial.md")
+        .read_text()
+        .replace(INSTRUCT, save_tiny_model(tmp_path / "tiny", tokenizer_name=None))
+    )
     for name, content in re.findall(r"as `(\S+)`:\n\n```yaml\n(.*?)```", text, re.DOTALL):
         Path(name).write_text(content)
     printed = {}
@@ -30,3 +34,13 @@ def test_the_tutorial_runs_as_it_is_written(tmp_path, monkeypatch):
     assert "Ship it?" in printed["run"] and "same data as the model" in printed["run"]
     assert "Ship it?" in printed["eval"] and "runs/sft/trials/1/model" in printed["eval"]
     assert Path("eval.html").is_file() and AutoModelForCausalLM.from_pretrained("model")
+
+
+@pytest.mark.slow
+def test_the_quickstart_is_judged_in_a_new_folder(tmp_path, monkeypatch):
+    tiny = save_tiny_model(tmp_path / "tiny", tokenizer_name=None)
+    detalign("init", tmp_path / "new")
+    monkeypatch.chdir(tmp_path / "new")
+    changes = (f"hyperparameters.model_name={tiny}", "hyperparameters.training_args.max_steps=2")
+    printed = detalign("run", "quickstart.yaml", "--config", changes[0], "--config", changes[1]).out
+    assert "Ship it?" in printed and "rewards.py:word_overlap" in printed
