@@ -1,5 +1,6 @@
 import shutil
 
+import peft
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -35,6 +36,19 @@ def test_a_runs_adapter_answers_through_its_template(tmp_path_factory):
     result = detalign("generate", run.path, *ASK)
     assert result.out == visible(tokenizer.decode(ids)) + "\n"
     assert "truncated at 6 tokens" in result.err
+
+
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_so_does_a_tuned_prompt_or_prefix(tmp_path, kind):
+    base = save_tiny_model(tmp_path / "base", "qwen2")
+    model = peft.get_peft_model(open_plainly(base), kind(task_type="CAUSAL_LM", num_virtual_tokens=8))
+    model.save_pretrained(tmp_path / "adapter")
+    tokenizer, untuned = chat_answer(base)
+    inputs = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt")
+    ids = model.generate(**inputs, max_new_tokens=6, do_sample=False)[0, -6:].tolist()
+    assert ids != untuned
+    result = detalign("generate", tmp_path / "adapter", *ASK, "--prompt", "A longer prompt, which would pad the first.")
+    assert result.out.startswith(visible(tokenizer.decode(ids)) + "\n")
 
 
 def test_the_models_stop_tokens_apply_and_its_sampling_settings_do_not(tmp_path):

@@ -118,3 +118,11 @@ class Decoding:
     def append(self, tokens: Tensor) -> None:
         self._ids[:, self._length] = tokens
         self._length += 1
+
+
+class VirtualTokenDecoding(Decoding):
+    """For a PEFT model with a tuned prompt or prefix. It computes whole sequences, through PEFT's forward."""
+
+    def forward(self) -> None:
+        seen = slice(0, self._length)
+        self.logits = self._model(input_ids=self._ids[:, seen], attention_mask=self._mask[:, seen]).logits[:, -1]

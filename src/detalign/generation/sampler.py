@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,9 @@ from detalign.distributed import ranks
 from detalign.distributed.shards import reshard
 from detalign.errors import DetalignError
 from detalign.generation import noise
-from detalign.generation.decoding import Decoding
+from detalign.generation.decoding import Decoding, VirtualTokenDecoding
 from detalign.generation.onednn import faster_linear
+from detalign.models.forward import has_virtual_tokens
 from detalign.models.scorer import Scorer
 from detalign.records import Ids
 
@@ -68,6 +69,8 @@ class Sampler:
         Prompts with equal `keys`, by default a hash of their ids, get equal noise. `progress` is told about how many
         prompts are done.
         """
+        if has_virtual_tokens(self._scorer.model):  # PEFT takes no positions with them, so prompts cannot be padded
+            sampling = replace(sampling, max_tokens_per_batch=1)
         keys = keys or [_hash(prompt) for prompt in prompts]
         placement = self._scorer.placement
         longest_first = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
@@ -110,7 +113,9 @@ class Sampler:
         rooms = [min(sampling.max_new_tokens, limit - len(p)) if limit else sampling.max_new_tokens for p in prompts]
         # Under sharding a rank may have to run on for as long as any other does.
         room = sampling.max_new_tokens if self._in_step else max(rooms)
-        batch = Decoding(self._scorer.transformer, prompts, sampling.answers, room, limit, device)
+        virtual = has_virtual_tokens(self._scorer.model)
+        kind, model = (VirtualTokenDecoding, self._scorer.model) if virtual else (Decoding, self._scorer.transformer)
+        batch = kind(model, prompts, sampling.answers, room, limit, device)
         position_keys = noise.position_keys(sampling.seed, keys, sampling.answers, room).to(device)
         if len(self._token_keys) != batch.logits.shape[1]:
             self._token_keys = noise.token_keys(batch.logits.shape[1]).to(device)

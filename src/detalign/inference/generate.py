@@ -17,13 +17,14 @@ def answers(opened: Opened, name: str, prompts: Sequence[str], system: str | Non
     opened.require_language_model(name)
     tokenizer, limit = opened.tokenizer, model_limit(opened.config)
     if not tokenizer.chat_template:
-        warn(f"{name} has no chat template, so it goes on from the prompt as plain text.")
+        warn(f"{name} has no chat template, so it continues the prompt as plain text.")
     encoded = [np.array(_encode(tokenizer, prompt, system), np.int32) for prompt in prompts]
     if limit and (longest := max(map(len, encoded))) >= limit:
         raise InputError(f"The prompt has {longest} tokens, and {name} has only {limit} positions. Shorten it.")
 
-    # Keyed by their place, so that a prompt that is repeated gets another answer.
-    for (answer,) in Sampler(opened.scorer(), tokenizer).sample(encoded, sampling, keys=range(len(encoded))):
+    sampler = Sampler(opened.scorer(only_generates=True), tokenizer)
+    # Keyed by their index, so that a prompt that is repeated gets another answer.
+    for (answer,) in sampler.sample(encoded, sampling, keys=range(len(encoded))):
         yield answer.text
         if not answer.stopped:
             notice(f"The answer was truncated at {len(answer.ids)} tokens, before the model ended its turn.")

@@ -8,7 +8,7 @@ import transformers
 from detalign.config.sections import ModelKwargs
 from detalign.distributed.placement import Placement
 from detalign.errors import InputError
-from detalign.models.forward import accept_batches
+from detalign.models.forward import accept_batches, has_virtual_tokens
 from detalign.models.load import is_classifier, load_config, load_for_inference
 from detalign.models.scorer import Scorer
 from detalign.sources import ModelSource
@@ -38,11 +38,11 @@ class Opened:
             use_cpu=use_cpu,
         )
 
-    def scorer(self, use_cpu: bool = False) -> Scorer:
+    def scorer(self, use_cpu: bool = False, only_generates: bool = False) -> Scorer:
         """Loads the weights, whole on this rank's device."""
         model = self.load(use_cpu)
-        if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
-            raise InputError(f"{self.source.adapter} tunes a prompt or a prefix, which is not supported. Use LoRA.")
+        if has_virtual_tokens(model) and not only_generates:
+            raise InputError(f"{self.source.adapter} tunes a prompt or a prefix, which only `detalign generate` takes.")
         accept_batches(model)
         return Scorer(model, Placement(model.device, model.dtype, model.dtype))
 

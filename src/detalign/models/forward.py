@@ -68,6 +68,11 @@ def is_reward_model(model: nn.Module) -> bool:
     return "SequenceClassification" in type(transformer_of(model)).__name__
 
 
+def has_virtual_tokens(model: nn.Module) -> bool:
+    """Whether it is a PEFT model with a tuned prompt or prefix, which only PEFT's own forward adds."""
+    return getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
+
+
 def _head(model: Any) -> Any:
     return getattr(model, "score", None) if is_reward_model(model) else model.get_output_embeddings()
 
