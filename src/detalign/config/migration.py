@@ -60,7 +60,7 @@ _REPLACED = {
     "completion_only_loss": "Write `train_on: last_assistant`, or `all`.",
     "padding_free": "Remove it: `packing: auto`, the default, computes no padding.",
     "disable_dropout": "Remove it: dropout is off for DPO and reward models.",
-    "truncation_mode": "Remove it: a prompt is cut at its start, and an answer at its end.",
+    "truncation_mode": "Remove it: a prompt is truncated at its start, and an answer at its end.",
     "overwrite_cache": "Remove it: the cache goes by content, so it is never stale.",
     "dataset_num_proc": "Remove it: tokenizing is parallel already.",
     "preprocessing_num_workers": "Remove it: tokenizing is parallel already.",

@@ -115,7 +115,7 @@ def evaluate(
 
 
 def _read(data: Source, tokenizer: Any, most: int, cache: Path) -> tuple[list[Prompt], dict[str, int]]:
-    """The prompts to answer, and for each row that has one of them, its prompt's key by the row's place."""
+    """The prompts to answer, and for each row that has one of them, its prompt's key by the row's origin."""
     keys: dict[str, int] = {}
 
     def noted() -> Iterator[Prompt | str]:

@@ -97,7 +97,7 @@ class Decoding:
             self._cache.reorder_cache(rows)
 
     def keep(self, rows: list[int]) -> list[int]:
-        """Drops all other rows. Returns the old place of each row: the last ones fill the gaps, so that few move."""
+        """Drops all other rows. Returns the old index of each row: the last ones fill the gaps, so that few move."""
         kept = set(rows)
         gaps, movers = [row for row in range(len(rows)) if row not in kept], [row for row in rows if row >= len(rows)]
         moved = dict(zip(gaps, movers, strict=True))

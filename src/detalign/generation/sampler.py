@@ -83,8 +83,8 @@ class Sampler:
             for number in range(max(map(len, plans)) if self._in_step else len(plan)):
                 batch = plan[number] if number < len(plan) else longest_first[-1:]
                 rows = self._decode([prompts[i] for i in batch], [keys[i] for i in batch], sampling)
-                for place, index in enumerate(batch if number < len(plan) else []):
-                    mine[index] = rows[place * sampling.answers : (place + 1) * sampling.answers]
+                for row, index in enumerate(batch if number < len(plan) else []):
+                    mine[index] = rows[row * sampling.answers : (row + 1) * sampling.answers]
                 progress(sum(len(batch) for other in plans for batch in other[: number + 1]))
         found = {index: rows for part in placement.gather(mine) for index, rows in part.items()}
         return [list(map(self._completion, found[index])) for index in range(len(prompts))]

@@ -75,9 +75,9 @@ def locate(source: Source, kind: RowKind, cache: Path, held_out: bool = False) -
     if source.ratio:
         total = sum(count_rows(file, list(source.columns.values())) for file in named.files)
         limit = max(1, int(total * source.ratio + 1e-9))
-    twins = [name.replace("train", word) for word in _HELD_OUT] + list(_HELD_OUT) if "train" in name else []
-    twin = next((twin for twin in twins if twin in splits), None)
-    return replace(named, limit=limit), part(twin) if twin and not held_out else None
+    candidates = [name.replace("train", word) for word in _HELD_OUT] + list(_HELD_OUT) if "train" in name else []
+    own = next((own for own in candidates if own in splits), None)
+    return replace(named, limit=limit), part(own) if own and not held_out else None
 
 
 def _default_split(source: Source, splits: Splits, kind: RowKind, held_out: bool) -> str:

@@ -179,12 +179,12 @@ class Encoder:
 
         # One truncation of the prompt serves all its answers, so that a batch can share it.
         short = self._truncate_prompt(prompt_ids, max(len(answer.ids) for answer in encoded), conversation.plain)
-        cut = [truncate_answer(answer, self.recipe.limits.answer_room(len(short))) for answer in encoded]
-        if not all(answer.weights.any() for answer in cut):
+        truncated = [truncate_answer(answer, self.recipe.limits.answer_room(len(short))) for answer in encoded]
+        if not all(answer.weights.any() for answer in truncated):
             raise Unusable(NOTHING_TRAINED)
 
         def example_of(sides: tuple[int, ...], label: bool | None = None, margin: float = 0.0) -> EncodedExample:
-            example = Example(short, tuple(cut[side] for side in sides), label=label, margin=margin)
+            example = Example(short, tuple(truncated[side] for side in sides), label=label, margin=margin)
             return EncodedExample(
                 example, [len(prompt_ids), *(len(encoded[s].ids) for s in sides)], [keys[s] for s in sides]
             )
@@ -200,7 +200,7 @@ class Encoder:
         for better, worse in itertools.combinations(range(len(answers)), 2):
             if scores[better] == scores[worse]:
                 outcome.dropped.append("tie")
-            elif np.array_equal(cut[better].ids, cut[worse].ids):
+            elif np.array_equal(truncated[better].ids, truncated[worse].ids):
                 outcome.dropped.append(
                     EQUAL if np.array_equal(encoded[better].ids, encoded[worse].ids) else EQUAL_ONCE_CUT
                 )

@@ -33,7 +33,7 @@ class Judge(ABC):
 
     @abstractmethod
     def compare(self, answers: Sequence[Response], baseline: Sequence[Response]) -> list[Judgement]:
-        """Each answer against the baseline's at the same place. Equal answers tie."""
+        """Each answer against the baseline's at the same index. Equal answers tie."""
 
     def trained_with(self) -> dict[str, Any]:
         """The hyperparameters of the trial that made the judge, if detalign did."""
