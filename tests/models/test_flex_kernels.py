@@ -35,7 +35,7 @@ def compile_for(gpu, cases):
         simulation.switch_to(gpu)
         layer = AttentionLayer(8, 2, size, size, getattr(torch, dtype), AttentionOptions(0.1, None, softcap))
         kernel_errors(Flex(), layer, torch.device("cpu"))
-        found[f"{dtype} {size}"] = simulation.kernels
+        found[f"{dtype} {size}"] = simulation.kernels, Flex().unsupported(layer, torch.device("cpu"))
     return found
 
 
@@ -45,11 +45,13 @@ def compile_for(gpu, cases):
 )
 def test_the_training_kernels_fit_the_gpus_shared_memory(tmp_path, gpu, dtype):
     cases = [(dtype, 64, None), (dtype, 128, None), (dtype, 256, 50.0)]
-    for case, kernels in in_new_process(compile_for, tmp_path, gpu, cases).items():
+    for case, (kernels, refusal) in in_new_process(compile_for, tmp_path, gpu, cases).items():
         print(gpu, case, kernels)
         assert sorted(kernel["backward"] for kernel in kernels) == [False, True], case
+        fits = max(kernel["shared_memory"] for kernel in kernels) <= GPUS[gpu][1]
+        assert fits == (refusal is None) == ((gpu, case) != ("T4", "float32 256")), (case, refusal)
         for kernel in kernels:
-            assert 0 < kernel["shared_memory"] <= GPUS[gpu][1], case
+            assert kernel["shared_memory"] > 0, case
             assert kernel["divisible"], case
             assert kernel["tensor_cores"] == (dtype == "bfloat16"), case
 

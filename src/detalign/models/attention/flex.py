@@ -47,7 +47,11 @@ class Flex:
             return "it has no attention dropout"
         if layer.dtype != torch.float32 and torch.cuda.get_device_capability(device) < (8, 0):
             return "Triton uses no tensor cores on a GPU older than Ampere"
-        return missing_triton_compiler()
+        if missing := missing_triton_compiler():
+            return missing
+        if _heads_that_fit(max(layer.head_size, layer.value_size), layer.dtype, device) <= 64:
+            return "its smallest tiles do not fit this GPU's shared memory"
+        return None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, row: PackedRow, options: AttentionOptions) -> Tensor:
         if ("flex", options.window) not in row.masks:
@@ -56,8 +60,8 @@ class Flex:
         training = torch.is_grad_enabled() and any(states.requires_grad for states in (query, key, value))
         with torch.autocast(query.device.type, enabled=False), torch.set_grad_enabled(training):
             inputs = (_padded(states, _padded_length(row), training) for states in (query, key, value))
-            head_bytes = query.element_size() * 2 ** (max(query.shape[2], value.shape[2]) - 1).bit_length()
-            mask, tiles = row.masks["flex", options.window], _kernel_options(head_bytes, query.device)
+            mask = row.masks["flex", options.window]
+            tiles = _kernel_options(max(query.shape[2], value.shape[2]), query.dtype, query.device)
             output = _compiled()(*inputs, mask, options.scale, options.softcap, tiles)
         return output[: row.length]
 
@@ -89,11 +93,16 @@ def _compiled() -> Callable[..., Tensor]:
     return torch.compile(_attend, dynamic=False, fullgraph=True, recompile_limit=128)  # type: ignore[call-overload]
 
 
-@functools.cache
-def _kernel_options(head_bytes: int, device: torch.device) -> dict[str, Any]:
-    """PyTorch's tiles, or smaller ones where those would not fit the GPU's shared memory."""
+def _heads_that_fit(head_size: int, dtype: torch.dtype, device: torch.device) -> int:
+    """How many tokens' vectors of one head fit the shared memory. Triton rounds their size up to a power of two."""
     gpu: Any = torch.cuda.get_device_properties(device)
-    heads_that_fit = gpu.shared_memory_per_block_optin // head_bytes
+    return gpu.shared_memory_per_block_optin // (dtype.itemsize * 2 ** (head_size - 1).bit_length())
+
+
+@functools.cache
+def _kernel_options(head_size: int, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """PyTorch's tiles, or smaller ones where those would not fit the GPU's shared memory."""
+    heads_that_fit = _heads_that_fit(head_size, dtype, device)
     if heads_that_fit >= 320:
         return {"IS_DIVISIBLE": True}
     tile, stages = (32, 2) if heads_that_fit >= 192 else (16, 1)
