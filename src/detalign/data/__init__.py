@@ -2,6 +2,7 @@
 
 read/        a source's files, and their rows
 layouts/     a row as a Conversation
+images/      references to images, a model's processor, and ids that carry images
 labels/      which answers are trained as good ones
 tokenize/    a conversation as token ids with loss weights, truncated to the limits
 account/     how a source was read, and what was not

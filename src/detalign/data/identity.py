@@ -1,8 +1,8 @@
 """What makes two prompts the same.
 
 Everything that asks goes by `prefix_identity`: the held-out split, repeats, the prompts that a verdict leaves out, the
-sampler's noise, the packed row and the keys of caches. Content that text and token ids do not show, such as an image
-behind its placeholders, needs to be added there alone.
+sampler's noise, the packed row and the keys of caches. Token ids hold their images' hashes (see
+images/ids.py).
 
 Stored runs depend on the values: they decide what is held out and what is sampled.
 """

@@ -7,6 +7,7 @@ from detalign.common.errors import InputError
 from detalign.common.files import hash_value
 from detalign.common.terminal import notice
 from detalign.config.hyperparameters import Hyperparameters
+from detalign.data.images.processor import Processor, set_processor
 from detalign.data.tokenize.template import ChatTemplate
 from detalign.runtime import hub
 from detalign.runtime.outages import input_error
@@ -41,6 +42,7 @@ def read_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> 
     except (InputError, OSError, ValueError) as error:
         message = f"Cannot load a tokenizer from {name}. Copy its files there. A trial can also set `tokenizer_name`."
         raise input_error(error, f"the tokenizer of {name}", f"{message} {error}") from None
+    set_processor(tokenizer, Processor(name, revision, trust_remote_code))
     return tokenizer
 
 
