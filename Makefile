@@ -25,7 +25,7 @@ $(SERVERS)/transformers4: | $(INSTALLED)
 $(SERVERS)/oldest: | $(INSTALLED)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target $@ torch==2.11.0 triton==3.6.0 \
 		filelock==4.0.0 huggingface-hub==2.4.0 numpy==2.0.2 pathspec==1.0.0 platformdirs==4.0.0 plotly==7.0.0 \
-		psutil==7.0.0 tensorboard==2.20.0
+		psutil==7.0.0 tensorboard==2.20.0 torchvision==0.26.0
 
 # Later builds of this package lack convert_hf_to_gguf.py.
 $(SERVERS)/llama.cpp: | $(INSTALLED)

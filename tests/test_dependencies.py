@@ -11,9 +11,10 @@ from packaging.version import Version
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = PROJECT["optional-dependencies"]
 REQUIRED = {
     canonicalize_name(one.name): one.specifier
-    for one in map(Requirement, PROJECT["dependencies"] + PROJECT["optional-dependencies"]["tasks"])
+    for one in map(Requirement, PROJECT["dependencies"] + EXTRAS["images"] + EXTRAS["tasks"])
 }
 PINNED = dict(re.findall(r"^([\w-]+)==([\w.]+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
 
@@ -22,8 +23,9 @@ def test_the_dependencies_are_those_that_the_source_imports():
     source = "".join(file.read_text() for top in ("src", "checkpoints_util") for file in (ROOT / top).rglob("*.py"))
     imported = set(re.findall(r"^ *(?:from|import) (\w+)(?=[\w.]*(?: import | as |$))", source, re.MULTILINE))
     imported -= {"detalign", "checkpoints_util", "compression", *sys.stdlib_module_names}
-    renamed = {"yaml": "pyyaml", "backports": "backports-zstd"}
-    assert {renamed.get(name, canonicalize_name(name)) for name in imported} == REQUIRED.keys() - {"tensorboard"}
+    renamed = {"yaml": "pyyaml", "PIL": "pillow", "backports": "backports-zstd"}
+    used_by_libraries = {"tensorboard", "torchvision"}
+    assert {renamed.get(name, canonicalize_name(name)) for name in imported} == REQUIRED.keys() - used_by_libraries
 
 
 def test_each_range_starts_at_a_tested_version():

@@ -90,10 +90,14 @@ def _small(published, sizes):
 
 
 def shrunk_config(name, **changes):
-    family, tokenizer = FAMILIES[name], small_tokenizer()
+    return config_of(FAMILIES[name], len(small_tokenizer()), {}, **changes)
+
+
+def config_of(family, tokens, outer, **changes):
+    """`outer` is for a multimodal model's own config, and `changes` for that of its text."""
     published = AutoConfig.for_model(family.model_type, **{key: {} for key in family.towers})
     own = published.get_text_config().to_dict()
-    vocabulary = dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), len(tokenizer))
+    vocabulary = dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), tokens)
     text = _small(own, _SIZES | vocabulary) | {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
     text |= copy.deepcopy(family.text) | changes
     if published.get_text_config() is published:
@@ -103,7 +107,7 @@ def shrunk_config(name, **changes):
         for key in published.sub_configs
         if key != "text_config"
     }
-    return AutoConfig.for_model(family.model_type, text_config=text, **towers)
+    return AutoConfig.for_model(family.model_type, text_config=text, **towers, **outer)
 
 
 def published_class(config):
@@ -112,7 +116,10 @@ def published_class(config):
 
 
 def shrunk_model(name, **changes):
-    config = shrunk_config(name, **changes)
+    return random_model(shrunk_config(name, **changes), name)
+
+
+def random_model(config, name):
     with torch.device("meta"):  # one size that was missed would take all memory
         count = published_class(config).from_config(copy.deepcopy(config)).num_parameters()
     assert count < MOST_PARAMETERS, f"{name} still has {count:,} parameters"
