@@ -13,7 +13,7 @@ VALUES = {"model_name": "m", "datasets": "prompts.jsonl", "judge": "runs/rm", "o
     [
         ({"judge": None}, "needs a judge"),
         ({"dpo_loss": "kto"}, "`kto` is an unpaired loss"),
-        ({"on_policy": {"answers": 1}}, "on_policy.answers: a pair needs two answers"),
+        ({"on_policy": {"answers": 1}}, "comparing two answers to one prompt"),
         ({"generation": {"temperature": 0}}, "Set `on_policy.temperature` above 0"),
         ({"datasets": [{"path": "prompts.jsonl", "streaming": True}]}, "cannot stream"),
         ({"on_policy": {"num_answers": 3}}, "Did you mean `answers`"),

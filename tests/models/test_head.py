@@ -13,7 +13,8 @@ from tests.support.scoring import scorer_for
 @pytest.mark.parametrize("trained", [True, False])
 @pytest.mark.parametrize("with_bias", [True, False])
 @pytest.mark.parametrize(("scale", "softcap"), [(1.0, None), (0.5, 1.5)])
-def test_values_and_gradients_equal_those_of_full_logits(monkeypatch, trained, with_bias, scale, softcap):
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+def test_values_and_gradients_equal_those_of_full_logits(monkeypatch, trained, with_bias, scale, softcap, temperature):
     monkeypatch.setitem(chunked.LOGITS_PER_CHUNK, "cpu", 3 * 11)  # eight chunks: some kept, some computed again
     torch.manual_seed(0)
     hidden = torch.randn(23, 6, requires_grad=True)
@@ -23,9 +24,9 @@ def test_values_and_gradients_equal_those_of_full_logits(monkeypatch, trained, w
     inputs = [tensor for tensor in (hidden, weight, bias) if tensor is not None and tensor.requires_grad]
 
     logits = (hidden @ weight.T + (bias if with_bias else 0)) * scale
-    probabilities = (softcap * torch.tanh(logits / softcap) if softcap else logits).softmax(1)
+    probabilities = ((softcap * torch.tanh(logits / softcap) if softcap else logits) / temperature).softmax(1)
     expected = probabilities[range(23), targets].log()
-    logps, top1, squares = chunked_head(hidden, weight, bias, targets, Head(scale, softcap, True, True))
+    logps, top1, squares = chunked_head(hidden, weight, bias, targets, Head(scale, softcap, temperature, True, True))
 
     torch.testing.assert_close(logps, expected)
     torch.testing.assert_close(top1, (probabilities.argmax(1) == targets).float())

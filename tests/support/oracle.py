@@ -1,10 +1,13 @@
-"""TRL's DPOTrainer, given exact token ids."""
+"""TRL's trainers, given exact token ids."""
 
 import datasets
-from trl import DPOConfig, DPOTrainer
+from transformers import AutoTokenizer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 
 from tests.support.models import small_tokenizer
-from tests.support.plain import BETA, SGD
+from tests.support.plain import BETA, SGD, open_plainly
+
+QUIET = {"use_cpu": True, "bf16": False, "save_strategy": "no", "gradient_checkpointing": False, "disable_tqdm": True}
 
 
 class TrlOnIds(DPOTrainer):
@@ -13,19 +16,36 @@ class TrlOnIds(DPOTrainer):
 
 
 def trl_trainer(model, reference, rows, folder, **changes):
-    config = SGD | {
-        "beta": BETA,
-        "output_dir": str(folder),
-        "use_cpu": True,
-        "bf16": False,
-        "num_train_epochs": 1,
-        "save_strategy": "no",
-        "train_sampling_strategy": "sequential",
-        "gradient_checkpointing": False,
-        "disable_tqdm": True,
-        "max_length": None,
-    }
+    own = {"beta": BETA, "num_train_epochs": 1, "train_sampling_strategy": "sequential", "max_length": None}
+    config = SGD | QUIET | own | {"output_dir": str(folder)}
     data = datasets.Dataset.from_list([row for row in rows if row["split"] == "train"]).remove_columns("split")
     return TrlOnIds(
         model, reference, DPOConfig(**config | changes), train_dataset=data, processing_class=small_tokenizer()
     )
+
+
+def trl_on_rollouts(start, rows, turns, folder, config, rloo=False, **arguments):
+    """TRL's GRPOTrainer or RLOOTrainer after training on the rows in their order, with given tokens as its samples.
+
+    `turns` has the ids of all answers for each time that it would generate. `arguments` go to the trainer.
+    """
+    kind, settings = (RLOOTrainer, RLOOConfig) if rloo else (GRPOTrainer, GRPOConfig)
+    remaining = iter(turns)
+
+    class Replaying(kind):
+        def _generate_single_turn(self, prompt_ids, *args, **kwargs):
+            sampled = [list(ids) for ids in next(remaining)]
+            assert len(sampled) == len(prompt_ids)
+            return sampled if rloo else (sampled, None, None)
+
+    own = {"output_dir": str(folder), "shuffle_dataset": False, "logging_steps": 1, "num_train_epochs": 1}
+    trainer = Replaying(
+        open_plainly(start),
+        args=settings(**SGD | QUIET | own | config),
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=AutoTokenizer.from_pretrained(start),
+        **arguments,
+    )
+    trainer.train()
+    assert next(remaining, None) is None
+    return trainer

@@ -1,9 +1,9 @@
 """The names of the metrics that come from a model's answers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from detalign.config.metrics import Direction
+from detalign.config.metrics import Direction, Metric
 
 FLAG_METRICS = {"unchanged": "eval_unchanged", "degenerate": "eval_degenerate"}
 """A flag is reported as a metric of 0 or 1, so that it reaches all that metrics reach."""
@@ -19,6 +19,17 @@ JUDGE_METRICS: dict[str, Direction | None] = {
     **dict.fromkeys(("eval_win_rate", "eval_lc_win_rate", "eval_score"), "higher"),
     "eval_unjudged_rate": "lower",
 }
+
+_OF_THE_LOOP = {
+    "step", "group", "epoch", "batches", "learning_rate", "grad_norm", "tokens_per_second", "effective_token_ratio",
+    "useful", "computed", "seconds", "skipped_rate", "skipped_prompts", "score_std", "equal_rewards_rate", "entropy",
+}  # fmt: skip
+
+
+def is_built_in(name: str, of_the_objective: Iterable[Metric]) -> bool:
+    """Whether a trial logs this name itself, so that a metric from a user's function cannot have it."""
+    of_answers = {known.removeprefix("eval_") for known in ANSWER_METRICS | JUDGE_METRICS}
+    return name in _OF_THE_LOOP | of_answers | {metric.name for metric in of_the_objective}
 
 
 def searched_value(metrics: Mapping[str, Any], metric: str) -> float | None:

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeFloat, field_validator, model_validator
+from pydantic import NonNegativeFloat, model_validator
 
-from detalign.config.generation import JUDGED_TOKENS, Generation, SamplingSettings
+from detalign.config.generation import Generation, SamplingSettings
 from detalign.config.judge import JudgeSettings
 from detalign.config.limits import AnswerCount
 from detalign.config.roles import JUDGING, PUBLIC
@@ -16,9 +16,9 @@ class OnPolicy(SamplingSettings):
     """`max_new_tokens`, `temperature` and `top_p` are by default those of `generation`."""
 
     answers: Annotated[AnswerCount, PUBLIC] = 4
-    """Answers to each prompt, from 2 to 256."""
+    """Answers to each prompt, up to 256. The default is 8 for GRPO, and 1 for distillation."""
     pairs: Annotated[Literal["best_worst", "all"], PUBLIC] = "best_worst"
-    """One pair for each prompt, or every pair of different scores."""
+    """For DPO: one pair for each prompt, or every pair of different scores."""
     missing_eos_penalty: Annotated[NonNegativeFloat, PUBLIC] = 0.0
     """Subtracted from the score of an answer that was cut off."""
     judge: Annotated[JudgeSettings | None, JUDGING | PUBLIC] = None
@@ -31,25 +31,12 @@ class OnPolicy(SamplingSettings):
             return given
         return {key: value for key, value in given.items() if value is not None or key not in _AS_IN_VALIDATION}
 
-    @field_validator("answers")
-    @classmethod
-    def _enough_for_a_pair(cls, answers: int) -> int:
-        if answers < 2:
-            raise ValueError(f"a pair needs two answers to one prompt, and this is {answers}. Set it to 2 or more.")
-        return answers
-
-    def with_defaults(self, judge: JudgeSettings | None, generation: Generation) -> Self:
-        """No key is None afterwards: what is not given is as in validation."""
-        if not (self.judge or judge):
-            raise ValueError(
-                "`on_policy` needs a judge to rank its answers. Set `judge` to a reward model, a function or an "
-                "endpoint."
-            )
+    def with_defaults(self, judge: JudgeSettings | None, generation: Generation, answers: int, tokens: int) -> Self:
+        """What is not given is as in validation, or else the method's own `answers` and `tokens`."""
         taken = {key: getattr(generation, key) for key in _AS_IN_VALIDATION if key not in self.model_fields_set}
         for key, value in taken.items():
             if not value:
-                raise ValueError(
-                    f"at {key} 0 all answers to a prompt are the same, and give no pair. Set `on_policy.{key}` above 0."
-                )
-        longest = self.max_new_tokens or generation.max_new_tokens or JUDGED_TOKENS
-        return self.model_copy(update=taken | {"judge": self.judge or judge, "max_new_tokens": longest})
+                raise ValueError(f"at {key} 0 all answers to a prompt are the same. Set `on_policy.{key}` above 0.")
+        taken["answers"] = self.answers if "answers" in self.model_fields_set else answers
+        taken["max_new_tokens"] = self.max_new_tokens or generation.max_new_tokens or tokens
+        return self.model_copy(update=taken | {"judge": self.judge or judge})

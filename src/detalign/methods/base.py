@@ -55,6 +55,10 @@ class Objective(ABC):
     """Whether a prompt's examples repeat its answers, and so are cheaper in one micro-batch."""
     needs_top1 = False
     needs_log_sum_squares = False
+    needs_frozen = True
+    """False if the frozen models have done their part before the step, so that it need not run them."""
+    temperature = 1.0
+    """Of all the log-probs that it gets. Other values need frozen models that are not `precomputed`."""
 
     @abstractmethod
     def __call__(
@@ -76,9 +80,9 @@ class Objective(ABC):
         """Statistics for the metrics that need no model."""
         return {}
 
-    @abstractmethod
     def predictions(self, stats: PerExampleStats) -> dict[str, NDArray[Any]]:
-        """The columns of a checkpoint's predictions.jsonl, among them `correct`."""
+        """The columns of a checkpoint's predictions.jsonl, among them `correct`, if it validates held-out examples."""
+        return {}
 
 
 class ReferenceSync(NamedTuple):
@@ -154,6 +158,11 @@ class Method(Hyperparameters):
     def training_judge(self) -> JudgeSettings | None:
         """The judge that scores the answers that are trained on. It stays in memory during the steps."""
         return None
+
+    @property
+    def updates_per_batch(self) -> int:
+        """How many steps train on each batch of sampled answers."""
+        return 1
 
     @property
     def judges(self) -> list[JudgeSettings]:

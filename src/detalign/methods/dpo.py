@@ -22,12 +22,13 @@ from detalign.config.user_code import FUNCTION_NAME
 from detalign.methods.base import FrozenModel, Objective, Outputs, ReferenceSync, to_device
 from detalign.methods.losses import preference
 from detalign.methods.losses.mismatch import Mismatched
+from detalign.methods.losses.policy import token_kl
 from detalign.methods.losses.preference import Side
 from detalign.methods.losses.table import LOSSES, USER_LOSS, Loss
 from detalign.methods.losses.user import UserLoss
 from detalign.methods.on_policy import SamplingMethod
 from detalign.methods.pairs import PairObjective
-from detalign.methods.records import Answer, Example, Examples, Rollout
+from detalign.methods.records import Answer, Example, Examples, RolloutGroup
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -201,19 +202,22 @@ class Dpo(SamplingMethod):
     def rows(self, examples: Examples, max_length: int) -> Examples:
         return Mismatched(examples, max_length) if self.row_kind == "unpaired" else examples
 
-    def examples_from(self, prompt: Example, rollouts: Sequence[Rollout]) -> list[Example]:
-        """Pairs of distinct answers whose scores differ."""
+    def examples_from(self, groups: Sequence[RolloutGroup]) -> list[list[Example]]:
+        return list(map(self._pairs, groups))
+
+    def _pairs(self, group: RolloutGroup) -> list[Example]:
+        """Of distinct answers whose scores differ."""
         assert self.on_policy
         distinct: dict[bytes, tuple[Answer, float]] = {}
-        for one in rollouts:
-            if one.score is not None:
-                penalty = 0 if one.stopped else self.on_policy.missing_eos_penalty
-                distinct.setdefault(one.answer.ids.tobytes(), (one.answer, one.score - penalty))
+        for one in group.rollouts:
+            if (reward := self.reward(one)) is not None:
+                (answer,) = one.answers
+                distinct.setdefault(answer.ids.tobytes(), (answer, reward))
         answers = list(distinct.values())
         if answers and self.on_policy.pairs == "best_worst":  # of equal scores, the answer that was sampled first
             answers = [max(answers, key=lambda one: one[1]), min(answers, key=lambda one: one[1])]
         return [
-            replace(prompt, answers=(better, worse))
+            replace(group.prompt, answers=(better, worse))
             for (better, higher), (worse, lower) in itertools.permutations(answers, 2)
             if higher > lower
         ]
@@ -258,13 +262,7 @@ def _kl_a_token(stats: PerExampleStats) -> float:
     return float(stats["kl"].sum(dtype=np.float64) / (stats["chosen_length"] + stats["rejected_length"]).sum())
 
 
-_LARGEST_LOG_RATIO = 50.0
 _KL = Metric("kl", None, _kl_a_token, in_validation=False)
-_LOGGED = {
-    "step", "group", "epoch", "batches", "learning_rate", "grad_norm", "tokens_per_second", "effective_token_ratio",
-    "useful", "computed", "seconds", "skipped_rate", "skipped_prompts",
-}  # fmt: skip
-"""What the training loop calls its own figures."""
 
 
 class PreferenceLosses(PairObjective):
@@ -291,9 +289,10 @@ class PreferenceLosses(PairObjective):
         self._reward = "logratio" if "logratio" in rewards else rewards[0]
 
     def load(self) -> None:
-        taken = {metric.name for metric in PreferenceLosses.metrics} | _LOGGED
-        taken |= {name.removeprefix("eval_") for name in ANSWER_METRICS | JUDGE_METRICS}
-        self._user_losses = {name: UserLoss(name, self.hp.loss_kwargs, taken) for name in self.hp.user_losses}
+        kwargs, built_in = self.hp.loss_kwargs, PreferenceLosses.metrics
+        self._user_losses = {
+            name: UserLoss(name, ("chosen", "rejected"), "pair", kwargs, built_in) for name in self.hp.user_losses
+        }
 
     def _total(self, chosen: Side, rejected: Side) -> tuple[Tensor, dict[str, Tensor]]:
         """With the metrics of the user's losses."""
@@ -303,7 +302,7 @@ class PreferenceLosses(PairObjective):
             if loss.function:
                 term = loss.function(chosen, rejected, self.hp)
             else:
-                term, metrics = self._user_losses[name](chosen, rejected, self.hp)
+                term, metrics = self._user_losses[name]((chosen, rejected, self.hp), like=chosen.logp)
                 own |= metrics
             terms.append(weight * term)
         if missing := sorted(self.hp.loss_metrics.keys() - own.keys()):
@@ -324,9 +323,7 @@ class PreferenceLosses(PairObjective):
             stats[name] = hp.dpo_beta * getattr(side, self._reward)
             stats |= {f"{name}_logp": side.logp, f"{name}_mean_logp": side.mean_logp}
         if hp.on_policy and reference is not None:
-            # Schulman's k3 estimate, for tokens that the policy drew. Past an answer's end both log-probs are 0.
-            ratios = (reference - outputs.logps.detach()).clamp(max=_LARGEST_LOG_RATIO)
-            stats["kl"] = (ratios.expm1() - ratios).sum(1).view(-1, 2).sum(1)
+            stats["kl"] = token_kl(outputs.logps.detach(), reference).sum(1).view(-1, 2).sum(1)
         return stats | {MEAN_OF + name: values for name, values in own.items()}
 
 

@@ -1,7 +1,7 @@
 """Tokenized examples: what the data layer hands to training, for every method."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -22,13 +22,16 @@ class Answer:
     def trained(cls, ids: Ids | list[int]) -> "Answer":
         return cls(np.asarray(ids, dtype=np.int32), np.ones(len(ids), dtype=np.float32))
 
+    def with_arrays(self, **arrays: NDArray[np.float32]) -> "Answer":
+        return replace(self, arrays={**self.arrays, **arrays})
+
 
 @dataclass(frozen=True, eq=False)
 class Example:
     prompt: Ids
     """Never empty, since its last token predicts the answer's first. For SFT, all before the first trained token."""
     answers: tuple[Answer, ...]
-    """Chosen and rejected for a pair, none for a prompt alone, else one. Each has a trained token."""
+    """Chosen and rejected, a roll-out's branches, none for a prompt alone, or else one. Each has a trained token."""
     origin: str = ""
     """File and row, for messages."""
     label: bool | None = None
@@ -40,12 +43,40 @@ class Example:
 class Rollout:
     """An answer that the policy sampled, with what the judge made of it."""
 
-    answer: Answer
-    """The sampled tokens as they are, so an answer that was cut off has no end of turn."""
+    prompt: Ids
+    """The tokens that all its branches start with."""
+    answers: tuple[Answer, ...]
+    """One for each branch, of which only a roll-out with tools may have several.
+
+    They hold the sampled tokens as they are, so an answer that was cut off has no end of turn.
+    """
     stopped: bool
     """False if it was cut off."""
     score: float | None
     """None if the judge gave none, which is not the same as 0."""
+    stats: Mapping[str, float] = field(default_factory=dict)
+    """What the method's `rollout_objective` made of it."""
+
+    @property
+    def tokens(self) -> int:
+        """Those that were sampled."""
+        return sum(int(np.count_nonzero(answer.weights)) for answer in self.answers)
+
+
+@dataclass(frozen=True)
+class RolloutGroup:
+    """The roll-outs of one prompt."""
+
+    prompt: Example
+    rollouts: Sequence[Rollout]
+
+    def example(self, rollout: Rollout, **values: float) -> Example:
+        """That roll-out as an example, with each of `values` as an array of its tokens."""
+        answers = tuple(
+            answer.with_arrays(**{name: np.full(len(answer.ids), value, np.float32) for name, value in values.items()})
+            for answer in rollout.answers
+        )
+        return replace(self.prompt, prompt=rollout.prompt, answers=answers)
 
 
 class Examples(Protocol):

@@ -173,7 +173,7 @@ def _score(model: Any, body: nn.Module, plain: Callable[..., Any], request: Requ
     elif reward:
         values = model.score(at_indices(states)).float().T
     elif request.layout.own_head:
-        log_probs = at_indices(states).float().log_softmax(1)
+        log_probs = (at_indices(states).float() / request.head.temperature).log_softmax(1)
         values = read_log_softmax(log_probs, tensor(batch.target_ids), request.head)
     else:
         head = _with_logit_rules(request.head, model.config.get_text_config())

@@ -19,6 +19,8 @@ class Head:
 
     scale: float = 1.0
     softcap: float | None = None
+    temperature: float = 1.0
+    """Divides the model's final logits, as in sampling."""
     top1: bool = False
     log_sum_squares: bool = False
 
@@ -38,12 +40,11 @@ def read_log_softmax(log_probs: Tensor, targets: Tensor, head: Head) -> Tensor:
 
 def _log_softmax(logits: Tensor, head: Head) -> tuple[Tensor, Tensor | float]:
     """With the derivative of the final logits by the projection's. Overwrites `logits`."""
-    if head.scale != 1:
-        logits *= head.scale
+    scale = head.scale / head.temperature
     if not head.softcap:
-        return logits.log_softmax(1), head.scale
-    capped = logits.div_(head.softcap).tanh_()
-    return (capped * head.softcap).log_softmax(1), capped.square_().neg_().add_(1).mul_(head.scale)
+        return (logits if scale == 1 else logits.mul_(scale)).log_softmax(1), scale
+    capped = logits.mul_(head.scale).div_(head.softcap).tanh_()
+    return (capped * (head.softcap / head.temperature)).log_softmax(1), capped.square_().neg_().add_(1).mul_(scale)
 
 
 def _logit_gradient(log_probs: Tensor, slope: Tensor | float, targets: Tensor, dtype: torch.dtype) -> Tensor:

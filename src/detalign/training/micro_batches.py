@@ -19,7 +19,7 @@ from detalign.methods.base import Objective, to_device
 from detalign.methods.records import Example, Examples
 from detalign.models.head import Head
 from detalign.models.scorer import Scorer, Scores
-from detalign.models.scoring import CHUNK, my_micro_batches
+from detalign.models.scoring import CHUNK, ExampleScores, my_micro_batches
 from detalign.training.reference.live import LiveScores
 from detalign.training.reference.provider import FrozenScores
 
@@ -43,6 +43,8 @@ class MicroBatchResult:
     batch: Batch
     stats: dict[str, Tensor]
     """They stay on the device until the step is over, so that nothing waits for them."""
+    logps: Tensor | None
+    """The policy's, as [answers, trained tokens] and without gradients. None from a reward model."""
 
     def detached(self) -> "MicroBatchResult":
         return replace(self, stats={name: values.detach() for name, values in self.stats.items()})
@@ -72,16 +74,17 @@ class MicroBatchRunner:
 
     def head(self, training: bool) -> Head:
         objective = self.objective
-        return Head(top1=objective.needs_top1 and not training, log_sum_squares=objective.needs_log_sum_squares)
+        top1 = objective.needs_top1 and not training
+        return Head(temperature=objective.temperature, top1=top1, log_sum_squares=objective.needs_log_sum_squares)
 
     def frozen_logps(self, parts: Sequence[Part], batches: Sequence[Batch], training: bool) -> list[dict[str, Tensor]]:
         """For each micro-batch, the log-probs of each frozen model."""
         by_role = {}
-        for role, frozen in self.frozen.items():
+        for role, frozen in self.frozen.items() if self.objective.needs_frozen else ():
             scores = frozen.train if training else frozen.eval
             assert scores
             if isinstance(scores, LiveScores):
-                by_role[role] = scores.each([examples for _, examples in parts], batches)
+                by_role[role] = scores.each([examples for _, examples in parts], batches, self.objective.temperature)
             else:
                 by_role[role] = [scores(*part, batch) for part, batch in zip(parts, batches, strict=True)]
         return [{role: logps[at] for role, logps in by_role.items()} for at in range(len(batches))]
@@ -100,7 +103,18 @@ class MicroBatchRunner:
         if outputs.router_loss is not None:
             units = to_device([self.objective.units(example) for example in examples], stats["loss"])
             stats["loss"] = stats["loss"] + self.router_coefficient * outputs.router_loss * units
-        return MicroBatchResult(indices, examples, outputs.batch, stats)
+        logps = None if self.scorer.is_reward_model else outputs.logps.detach()
+        return MicroBatchResult(indices, examples, outputs.batch, stats, logps)
+
+    def logps_by_index(self, results: Sequence[MicroBatchResult]) -> dict[int, ExampleScores]:
+        """The policy's log-probs of the trained tokens, for all ranks' results. All ranks must call it."""
+        mine = {}
+        for result in results:
+            assert result.logps is not None
+            rows = map(np.extract, result.batch.is_token, result.logps.cpu().numpy())
+            for index, example in zip(result.indices, result.examples, strict=True):
+                mine[index] = [next(rows) for _ in example.answers]
+        return {index: logps for part in self.scorer.placement.gather(mine) for index, logps in part.items()}
 
     def to_host(self, results: Sequence[MicroBatchResult], scalar: Any = 0.0) -> tuple[PerExampleStats, float]:
         """These results' statistics, and one more number that may lie on the device, in a single transfer."""

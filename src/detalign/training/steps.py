@@ -12,6 +12,7 @@ from detalign.common.errors import DetalignError
 from detalign.data.examples import in_memory
 from detalign.data.packing import planning
 from detalign.methods.records import Example, Examples, ExampleStream
+from detalign.models.scoring import ExampleScores
 from detalign.runtime.distributed.placement import Placement
 
 
@@ -26,6 +27,8 @@ class Step:
     """A JSON value with which the source continues after this step."""
     metrics: dict[str, float] = field(default_factory=dict)
     """Logged with the update's own. `seconds` is the time that making the step took."""
+    on_logps: Callable[[list[ExampleScores]], dict[str, float]] | None = None
+    """Gets the policy's log-probs of each example before the weights change, on every rank. It returns more metrics."""
 
 
 class StepFailed(DetalignError):

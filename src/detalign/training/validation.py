@@ -36,7 +36,9 @@ class BestBy:
             greater = settings.greater_is_better
             return cls(metric, hp.validation_metrics[metric] == "lower" if greater is None else not greater)
         known = goal.metric in hp.validation_metrics and goal.metric != "epoch"
-        return cls(goal.metric, goal.smaller_is_better) if known else cls("eval_loss", True)
+        if known:
+            return cls(goal.metric, goal.smaller_is_better)
+        return cls("eval_loss", True) if "eval_loss" in hp.validation_metrics else cls("eval_win_rate", False)
 
 
 @dataclass

@@ -53,9 +53,6 @@ class PolicyGradient(Objective):
         advantage = outputs.arrays["advantages"] + frozen["teacher"] - frozen["reference"]
         return {"loss": -(ratio * advantage * outputs.weights).sum(1)}
 
-    def predictions(self, stats):
-        return {}
-
 
 with mock.patch.dict(METHODS):  # other tests must not meet it
 
@@ -74,14 +71,13 @@ with mock.patch.dict(METHODS):  # other tests must not meet it
         def frozen_models(self):
             return {"reference": FrozenModel("model_name"), "teacher": FrozenModel("teacher", self.teacher)}
 
-        def examples_from(self, prompt, rollouts):
-            baseline = np.mean([one.score for one in rollouts])
-            examples = []
-            for one in rollouts:
-                advantages = (one.score - baseline) / np.arange(1, len(one.answer.ids) + 1, dtype=np.float32)
-                answer = dataclasses.replace(one.answer, arrays={**one.answer.arrays, "advantages": advantages})
-                examples.append(dataclasses.replace(prompt, answers=(answer,)))
-            return examples
+        def examples_from(self, groups):
+            return [[self._example(group, one) for one in group.rollouts] for group in groups]
+
+        def _example(self, group, rollout):
+            (answer,), baseline = rollout.answers, np.mean([one.score for one in group.rollouts])
+            advantages = (rollout.score - baseline) / np.arange(1, len(answer.ids) + 1, dtype=np.float32)
+            return dataclasses.replace(group.prompt, answers=(answer.with_arrays(advantages=advantages),))
 
 
 def _train(hparams, folder, ask=None):

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from detalign.common.errors import InputError
 from detalign.data.prompts import Prompt
@@ -34,6 +34,28 @@ class Judgement:
     def of_scores(cls, mine: float | None, theirs: float | None, parts: dict[str, float] | None = None) -> "Judgement":
         win = None if mine is None or theirs is None else 0.5 if mine == theirs else float(mine > theirs)
         return cls(win, mine, theirs, parts or {})
+
+
+class TrainingProgress(NamedTuple):
+    """For a reward function's `trainer_state`."""
+
+    step: int
+    """The steps done."""
+    steps: int
+    epoch: float
+
+
+@dataclass(frozen=True)
+class Scored:
+    """The scores of answers that are trained on, and what else the judge said about them."""
+
+    scores: list[float | None]
+    parts: dict[str, list[float | None]] = field(default_factory=dict)
+    """Under a list of judges, each one's scores before its weight."""
+    notes: dict[str, list[Any]] = field(default_factory=dict)
+    """What functions gave to `log_extra`: a JSON value for each answer."""
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    """What they gave to `log_metric`."""
 
 
 class Judge(ABC):
@@ -72,6 +94,10 @@ class ScoringJudge(Judge):
     @abstractmethod
     def score(self, responses: Sequence[Response]) -> list[float | None]:
         """Higher is better. None where the judge has no opinion."""
+
+    def score_in_training(self, responses: Sequence[Response], progress: TrainingProgress | None) -> Scored:
+        """`progress` is None for held-out prompts."""
+        return Scored(self.score(responses))
 
     def _key(self, response: Response) -> Hashable:
         """Equal for answers that the judge cannot tell apart."""

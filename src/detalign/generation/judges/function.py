@@ -4,17 +4,21 @@ import copy
 import functools
 import inspect
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from detalign.common.errors import DetalignError, InputError
+from detalign.common.secrets import redact
 from detalign.config.user_code import describe_error, load_function
 from detalign.data.tokenize.thought import END_THINK, THINK
 from detalign.generation.completion import Completion
-from detalign.generation.judges.base import Response, ScoringJudge, run_coroutine
+from detalign.generation.judges.base import Response, Scored, ScoringJudge, TrainingProgress, run_coroutine
 from detalign.runtime.distributed import ranks
 
 _SHOWN = 200
+_AFTER_TRAINING = TrainingProgress(step=1_000_000, steps=1_000_000, epoch=1.0)
+"""For all answers that are compared and not trained on, so that a reward with a schedule measures them alike."""
 _STRINGS = (
     " The prompts are strings, so the completions are strings too, as in TRL. For a function that reads messages, as "
     'those of `trl.rewards` do, write each prompt as [{"role": "user", "content": ...}].'
@@ -40,22 +44,30 @@ class FunctionJudge(ScoringJudge):
         return super()._key(response), tuple(response.completion.ids)
 
     def score(self, responses: Sequence[Response]) -> list[float | None]:
-        return ranks.on_rank_zero(lambda: self._score(responses))
+        return self.score_in_training(responses, None).scores
 
-    def _score(self, responses: Sequence[Response]) -> list[float | None]:
+    def score_in_training(self, responses: Sequence[Response], progress: TrainingProgress | None) -> Scored:
+        return ranks.on_rank_zero(lambda: self._score(responses, progress or _AFTER_TRAINING))
+
+    def _score(self, responses: Sequence[Response], progress: TrainingProgress) -> Scored:
         columns = list(dict.fromkeys(column for response in responses for column in response.prompt.columns))
         if responses and not self._was_called:  # a later failure is no fault of the input, and must save the step
-            self._check_arguments(columns)
+            self._check_arguments(self._arguments(responses[:1], columns, progress, Scored([])), columns)
             self._was_called = True
-        scores: dict[int, float | None] = {}
+        whole = Scored([None] * len(responses))
         for is_text in (True, False):  # a call holds one form, as a TRL dataset does
             if group := [index for index, response in enumerate(responses) if response.prompt.is_text == is_text]:
-                found = self._call_or_explain([responses[index] for index in group], columns)
-                scores |= zip(group, found, strict=True)
-        return [scores[index] for index in range(len(responses))]
+                found = self._call_or_explain([responses[index] for index in group], columns, progress)
+                for index, score in zip(group, found.scores, strict=True):
+                    whole.scores[index] = score
+                for name, values in found.notes.items():
+                    for index, value in zip(group, values, strict=False):
+                        whole.notes.setdefault(name, [None] * len(responses))[index] = value
+                for name, numbers in found.metrics.items():
+                    whole.metrics.setdefault(name, []).extend(numbers)
+        return whole
 
-    def _check_arguments(self, columns: list[str]) -> None:
-        given = {*map(str, columns), "prompts", "completions", "completion_ids"}
+    def _check_arguments(self, given: Collection[str], columns: list[str]) -> None:
         for name, one in inspect.signature(self._function).parameters.items():
             if one.default is one.empty and one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD) and name not in given:
                 raise InputError(
@@ -64,9 +76,9 @@ class FunctionJudge(ScoringJudge):
                     'one with a space in it from `**columns`, as `columns["My Name"]`.'
                 )
 
-    def _call_or_explain(self, responses: list[Response], columns: list[str]) -> list[float | None]:
+    def _call_or_explain(self, responses: list[Response], columns: list[str], progress: TrainingProgress) -> Scored:
         try:
-            return self._call(responses, columns)
+            return self._call(responses, columns, progress)
         except (Exception, SystemExit) as error:  # an exit with status 0 must not pass for success
             failure = error
         # Halving finds a prompt on which it fails alone, if there is one, in a few calls.
@@ -74,7 +86,7 @@ class FunctionJudge(ScoringJudge):
         while len(suspects) > 1:
             for half in (suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]):
                 try:
-                    self._call(half, columns)
+                    self._call(half, columns, progress)
                 except (Exception, SystemExit) as error:
                     suspects, failure = half, failure if isinstance(failure, _WrongResult) else error
                     break
@@ -89,7 +101,18 @@ class FunctionJudge(ScoringJudge):
             f"the answer {answer[:_SHOWN]!r}. The columns are: {', '.join(map(str, columns))}.{hint}"
         )
 
-    def _call(self, responses: list[Response], columns: list[str]) -> list[float | None]:
+    def _arguments(
+        self, responses: Sequence[Response], columns: list[str], progress: TrainingProgress, logged: Scored
+    ) -> dict[str, Any]:
+        """All that TRL gives to a reward function. What the function logs goes into `logged`."""
+        from transformers import TrainerState
+
+        def log_metric(name: str, value: float) -> None:
+            logged.metrics.setdefault(str(name), []).append(float(value))
+
+        def log_extra(column: str, values: Iterable[Any]) -> None:
+            logged.notes.setdefault(str(column), []).extend(map(_as_note, values))
+
         is_text = responses[0].prompt.is_text and not self._needs_messages
         arguments: dict[str, Any] = {
             str(column): [response.prompt.columns.get(column) for response in responses]
@@ -101,11 +124,26 @@ class FunctionJudge(ScoringJudge):
             "completions": [r.completion.whole if is_text else [_message(r.completion)] for r in responses],
             "completion_ids": [response.completion.ids for response in responses],
         }
+        return copy.deepcopy(arguments) | {
+            "trainer_state": TrainerState(global_step=progress.step, max_steps=progress.steps, epoch=progress.epoch),
+            "log_metric": log_metric,
+            "log_extra": log_extra,
+        }
+
+    def _call(self, responses: list[Response], columns: list[str], progress: TrainingProgress) -> Scored:
+        logged = Scored([])
+        arguments = self._arguments(responses, columns, progress, logged)
         parameters = inspect.signature(self._function).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in parameters}
-        result = self._function(**copy.deepcopy(arguments))
-        return _as_scores(run_coroutine(result) if inspect.iscoroutine(result) else result, len(responses))
+        result = self._function(**arguments)
+        scores = _as_scores(run_coroutine(result) if inspect.iscoroutine(result) else result, len(responses))
+        return replace(logged, scores=scores)
+
+
+def _as_note(value: Any) -> Any:
+    is_plain = value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_plain else str(redact(value))
 
 
 def _message(completion: Completion) -> dict[str, Any]:

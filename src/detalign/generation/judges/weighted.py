@@ -7,7 +7,7 @@ out only for a prompt on which it scored no answer at all, and a reward model ne
 from collections.abc import Sequence
 from typing import Any
 
-from detalign.generation.judges.base import Judge, Judgement, Response, ScoringJudge
+from detalign.generation.judges.base import Judge, Judgement, Response, Scored, ScoringJudge, TrainingProgress
 
 Scores = list[float | None]
 
@@ -34,6 +34,18 @@ class WeightedJudge(ScoringJudge):
     def score(self, responses: Sequence[Response]) -> Scores:
         scores = {name: part.score(responses) for name, part in self._parts.items() if self._weights[name]}
         return self._totals(responses, scores, for_a_mean=False)
+
+    def score_in_training(self, responses: Sequence[Response], progress: TrainingProgress | None) -> Scored:
+        """A function with the weight 0 is called too, to be logged. A reward model would cost too much."""
+        wanted = {name: part for name, part in self._parts.items() if self._weights[name] or part.kind == "function"}
+        found = {name: part.score_in_training(responses, progress) for name, part in wanted.items()}
+        scores = {name: one.scores for name, one in found.items()}
+        scored = Scored(self._totals(responses, scores, for_a_mean=False), scores)
+        for one in found.values():
+            scored.notes.update(one.notes)
+            for name, values in one.metrics.items():
+                scored.metrics.setdefault(name, []).extend(values)
+        return scored
 
     def compare(self, answers: Sequence[Response], baseline: Sequence[Response]) -> list[Judgement]:
         found = {name: part.compare(answers, baseline) for name, part in self._parts.items()}

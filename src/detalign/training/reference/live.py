@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from detalign.data.packing.batch import Batch
 from detalign.methods.base import ReferenceSync
 from detalign.methods.records import Example
+from detalign.models.head import Head
 from detalign.models.low_bits import rounded_stochastically
 from detalign.models.scorer import Scorer
 from detalign.runtime.distributed import ranks
@@ -29,11 +30,13 @@ class LiveScores:
     def __call__(self, indices: Sequence[int], examples: Sequence[Example], batch: Batch) -> Tensor:
         return self.each([examples], [batch])[0]
 
-    def each(self, examples: Sequence[Sequence[Example]], batches: Sequence[Batch]) -> list[Tensor]:
+    def each(
+        self, examples: Sequence[Sequence[Example]], batches: Sequence[Batch], temperature: float = 1.0
+    ) -> list[Tensor]:
         if self.scorer.layout.packed != (batches[0].row is not None):
             batches = list(map(self.scorer.batch, examples))
         with self.scorer.evaluating(), self._as_reference():
-            return [scores.logps for scores in self.scorer.each(batches)]
+            return [scores.logps for scores in self.scorer.each(batches, Head(temperature=temperature))]
 
 
 @dataclass(frozen=True)

@@ -86,8 +86,10 @@ def assemble(
     texts = TextSamples(hp, inputs.prepared, scorer, inputs.tokenizer, artifacts) if has_text_samples else None
     evaluators: list[Evaluator] = []
     source: StepSource = inputs.steps
-    if judge:
-        source, evaluators = on_policy_parts(setup, runner, judge, artifacts, runtime.info.goal)
+    reused = None
+    if hp.sampled_answers:
+        sampled, evaluators = on_policy_parts(setup, runner, judge, artifacts, state, runtime.info.goal)
+        source, reused = sampled, sampled.reused
     elif len(inputs.held_out):
         evaluators.append(HeldOutEvaluator(runner, inputs.held_out, inputs.tokenizer))
     if start:
@@ -104,6 +106,7 @@ def assemble(
         model,
         engine,
         *(one.moving for one in frozen.values()),
+        reused,
         texts,
         artifacts,
         LineageFile(setup.lineage, artifacts, hp.is_reward_model),
@@ -115,6 +118,8 @@ def assemble(
     if resumed:
         artifacts.load(resumed)
         setup.lineage.load(resumed)
+        if reused:
+            reused.load(resumed)
     else:
         _check_frozen(setup, scorer, frozen)
         if texts:

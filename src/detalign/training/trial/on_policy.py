@@ -9,15 +9,17 @@ from detalign.runtime.distributed import ranks
 from detalign.runtime.protocol import Goal
 from detalign.training.checkpoints.artifacts import Artifacts
 from detalign.training.micro_batches import MicroBatchRunner
-from detalign.training.on_policy import OnPolicySteps, RolloutMaker, SampledLossEvaluator
-from detalign.training.steps import StepSource
+from detalign.training.on_policy import OnPolicySteps, SampledLossEvaluator
+from detalign.training.reused_batch import ReusedBatch
+from detalign.training.rollouts import RolloutMaker
+from detalign.training.state import TrainingState
 from detalign.training.trial.judging import StartingAnswers
 from detalign.training.trial.setup import Setup
 from detalign.training.validation import Evaluator
 
 
 def training_judge(setup: Setup, start: StartingAnswers | None, has_worked: bool) -> Judge | None:
-    """None without `on_policy`. It is validation's judge where the two are the same."""
+    """None unless one scores the answers that are trained on. It is validation's judge where the two are the same."""
     hp = setup.hp
     if not hp.training_judge:
         return None
@@ -27,17 +29,19 @@ def training_judge(setup: Setup, start: StartingAnswers | None, has_worked: bool
 
 
 def on_policy_parts(
-    setup: Setup, runner: MicroBatchRunner, judge: Judge, artifacts: Artifacts, goal: Goal
-) -> tuple[StepSource, list[Evaluator]]:
+    setup: Setup, runner: MicroBatchRunner, judge: Judge | None, artifacts: Artifacts, state: TrainingState, goal: Goal
+) -> tuple[OnPolicySteps, list[Evaluator]]:
     hp, settings, inputs = setup.hp, setup.settings, setup.inputs
     assert isinstance(hp, SamplingMethod) and hp.on_policy and hp.answer_limit
     assert isinstance(inputs.train, TrainingPrompts)
-    judge.keep_loaded()
+    if judge:
+        judge.keep_loaded()
     budget = hp.generation.max_tokens_per_batch
     sampling = hp.on_policy.sampling(hp.answer_limit, budget)
     generator = Sampler(runner.scorer, inputs.tokenizer, inputs.max_length)
-    maker = RolloutMaker(runner.scorer, generator, sampling, judge, hp)
-    steps = OnPolicySteps(inputs.steps, inputs.train, maker, settings.seed, setup.schedule.steps, artifacts)
+    maker = RolloutMaker(runner, generator, sampling, judge, hp)
+    reused = ReusedBatch(inputs.train, hp.updates_per_batch, state)
+    steps = OnPolicySteps(inputs.steps, inputs.train, maker, settings.seed, setup.schedule, artifacts, reused)
 
     # Held-out examples cost as much as training on their prompts, so they are made only for a metric that is asked for.
     wanted = {goal.metric, settings.metric_for_best_model or (settings.scheduler_follows_metric and "eval_loss")}

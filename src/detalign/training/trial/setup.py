@@ -122,7 +122,8 @@ def set_up(
     asked = judged_prompts(hp, inputs, lineage.lineage, day, {goal.metric, settings.metric_for_best_model})
     on_policy = bool(hp.sampled_answers)  # then the data has no answers, so every validation generates its own
     held_out = len(asked.questions.prompts if on_policy and asked else inputs.held_out)
-    schedule = make_schedule(settings, inputs.steps.steps_per_epoch, goal, held_out, costly=on_policy)
+    steps_per_epoch = inputs.steps.steps_per_epoch * hp.updates_per_batch
+    schedule = make_schedule(settings, steps_per_epoch, goal, held_out, costly=on_policy)
     judged = _judged_steps(schedule, hp.generation.steps) if asked else frozenset()
     judged |= schedule.validate_at if on_policy else set()
     schedule = replace(schedule, validate_at=schedule.validate_at | (judged - {0}), patience=hp.early_stopping_patience)

@@ -1,0 +1,6 @@
+"""GRPO and its relatives, as a Determined trial."""
+
+from detalign.entrypoints.main import main
+
+if __name__ == "__main__":
+    main("grpo")

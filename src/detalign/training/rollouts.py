@@ -1,0 +1,112 @@
+"""From prompts to examples: the policy answers, a judge scores, and the method decides what to train on."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from detalign.config.generation import Sampling
+from detalign.config.metrics import training_metrics
+from detalign.data.examples import in_memory
+from detalign.data.prompts import Prompt
+from detalign.data.training_prompts import TrainingPrompts
+from detalign.generation.completion import Completion
+from detalign.generation.generator import Generator, complete
+from detalign.generation.judges.base import Judge, Response, Scored, ScoringJudge, TrainingProgress
+from detalign.generation.judges.ranking import score_lists
+from detalign.methods.on_policy import SamplingMethod
+from detalign.methods.records import Answer, Example, Rollout, RolloutGroup
+from detalign.training.micro_batches import MicroBatchRunner
+
+
+@dataclass(frozen=True)
+class JudgedGroup:
+    """One prompt's sampled answers, their scores, and the examples that the method made of them."""
+
+    index: int
+    """Among the prompts."""
+    asked: Prompt
+    answers: list[Completion]
+    scores: list[float | None]
+    examples: list[Example]
+    is_useful: bool
+    """Whether the model can learn from it. Under a KL term, answers with equal rewards still give examples."""
+
+
+@dataclass(frozen=True)
+class JudgedBatch:
+    groups: list[JudgedGroup]
+    scored: Scored
+    """Of all answers, one group after another."""
+    metrics: dict[str, float]
+    """Those of the method's `rollout_objective`."""
+
+    @property
+    def examples(self) -> list[Example]:
+        return [example for group in self.groups for example in group.examples]
+
+
+@dataclass(frozen=True)
+class RolloutMaker:
+    """All ranks make each call with the same prompts, share the work, and get the same result."""
+
+    runner: MicroBatchRunner
+    generator: Generator
+    sampling: Sampling
+    judge: Judge | None
+    method: SamplingMethod
+
+    def sample(self, prompts: TrainingPrompts, indices: Sequence[int], seed: int) -> list[list[Completion]]:
+        self.generator.take_weights(self.runner.scorer)
+        ids = [prompts[index].prompt for index in indices]
+        keys = range(len(ids))  # by position, so that a prompt that is repeated in one step gets other answers
+        return complete(self.generator, ids, self.sampling.but(seed=seed), keys, self.method.needs_sampling_logps)
+
+    def judged(
+        self,
+        prompts: TrainingPrompts,
+        indices: Sequence[int],
+        answers: list[list[Completion]],
+        progress: TrainingProgress | None,
+    ) -> JudgedBatch:
+        """`progress` is None for held-out prompts."""
+        asked = list(map(prompts.prompt, indices))
+        lists = [[Response(prompt, one) for one in own] for prompt, own in zip(asked, answers, strict=True)]
+        scored = self._score(lists, progress)
+        scores = iter(scored.scores)
+        sampled = [
+            RolloutGroup(prompt, [_rollout(prompt, one, next(scores)) for one in own])
+            for prompt, own in zip(map(prompts.__getitem__, indices), answers, strict=True)
+        ]
+        sampled, metrics = self._with_stats(sampled)
+        groups = []
+        for at, (group, examples) in enumerate(zip(sampled, self.method.examples_from(sampled), strict=True)):
+            is_useful = bool(examples) and (not self.judge or self.method.rewards_differ(group))
+            own = [rollout.score for rollout in group.rollouts]
+            groups.append(JudgedGroup(indices[at], asked[at], answers[at], own, examples, is_useful))
+        return JudgedBatch(groups, scored, metrics)
+
+    def _score(self, lists: list[list[Response]], progress: TrainingProgress | None) -> Scored:
+        responses = list(itertools.chain.from_iterable(lists))
+        if not self.judge:
+            return Scored([None] * len(responses))
+        if isinstance(self.judge, ScoringJudge):
+            return self.judge.score_in_training(responses, progress)
+        return Scored(list(itertools.chain.from_iterable(score_lists(self.judge, lists))))
+
+    def _with_stats(self, groups: list[RolloutGroup]) -> tuple[list[RolloutGroup], dict[str, float]]:
+        if not (objective := self.method.rollout_objective):
+            return groups, {}
+        examples = in_memory([group.example(rollout) for group in groups for rollout in group.rollouts])
+        stats = replace(self.runner, objective=objective).validate(examples)
+        rows = (dict(zip(stats, map(float, row), strict=True)) for row in zip(*stats.values(), strict=True))
+        groups = [replace(one, rollouts=[replace(r, stats=next(rows)) for r in one.rollouts]) for one in groups]
+        return groups, training_metrics(objective.metrics, stats)
+
+
+def _rollout(prompt: Example, completion: Completion, score: float | None) -> Rollout:
+    answer = Answer.trained(list(completion.ids))
+    if completion.logps is not None:
+        answer = answer.with_arrays(sampling_logps=np.array(completion.logps, np.float32))
+    return Rollout(prompt.prompt, (answer,), completion.stopped, score)
