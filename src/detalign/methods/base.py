@@ -38,6 +38,14 @@ class Outputs(Protocol):
     def log_sum_squares(self) -> Tensor: ...
 
     @property
+    def divergence(self) -> Tensor:
+        """From the frozen model that has a `divergence`, in place of `logps`. `top1` is then agreement with it."""
+
+    @property
+    def teacher_kls(self) -> Tensor:
+        """With `top1`: the forward and the reverse KL from that model at temperature 1, stacked."""
+
+    @property
     def rewards(self) -> Tensor: ...
 
     @property
@@ -80,6 +88,10 @@ class Objective(ABC):
         """Statistics for the metrics that need no model."""
         return {}
 
+    def margins(self, stats: PerExampleStats) -> NDArray[Any] | None:
+        """Of each pair's chosen answer over its rejected one. None unless the examples are pairs."""
+        return None
+
     def predictions(self, stats: PerExampleStats) -> dict[str, NDArray[Any]]:
         """The columns of a checkpoint's predictions.jsonl, among them `correct`, if it validates held-out examples."""
         return {}
@@ -88,6 +100,12 @@ class Objective(ABC):
 class ReferenceSync(NamedTuple):
     every: int
     alpha: float
+
+
+class Divergence(NamedTuple):
+    beta: float
+    """0 is the forward KL, 1 the reverse, and between them lies the generalized Jensen-Shannon divergence."""
+    temperature: float
 
 
 @dataclass(frozen=True)
@@ -102,6 +120,10 @@ class FrozenModel:
     """Whether it scores all the data once, into the cache, and then leaves memory."""
     sync: ReferenceSync | None = None
     """How it follows the policy, if it does."""
+    divergence: Divergence | None = None
+    """Makes it a teacher: the objective gets `outputs.divergence` over the whole vocabulary, and not its log-probs."""
+    quantization: str | None = None
+    """A teacher's own. A reference has the policy's."""
 
 
 class Method(Hyperparameters):

@@ -45,6 +45,9 @@ class PairObjective(Objective):
         chosen, rejected = example.answers
         return {"chosen_length": len(chosen.ids), "rejected_length": len(rejected.ids)}
 
+    def margins(self, stats: PerExampleStats) -> NDArray[Any]:
+        return stats["chosen"] - stats["rejected"]
+
     def predictions(self, stats: PerExampleStats) -> dict[str, NDArray[Any]]:
         names = ("chosen", "rejected", "chosen_length", "rejected_length")
         return {"correct": _correct(stats)} | {name: stats[name] for name in names}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from detalign.config import metrics
 from detalign.config.answer_metrics import searched_value
@@ -112,8 +113,8 @@ class HeldOutEvaluator:
         validation.metrics |= metrics.held_out_metrics(self.runner.objective.metrics, stats)
         lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in self._predictions(stats))
         validation.files["predictions.jsonl"] = "".join(lines)
-        if "chosen" in stats:
-            worst = formats.ARTIFACT.stamped({"pairs": self._worst_pairs(stats)})
+        if (margins := self.runner.objective.margins(stats)) is not None:
+            worst = formats.ARTIFACT.stamped({"pairs": self._worst_pairs(margins)})
             validation.files["worst.json"] = json.dumps(worst, indent=2, ensure_ascii=False) + "\n"
 
     def _predictions(self, stats: PerExampleStats) -> list[dict[str, Any]]:
@@ -121,8 +122,7 @@ class HeldOutEvaluator:
         rows = zip(*(values.tolist() for values in columns.values()), strict=True)
         return [dict(zip(columns, row, strict=True)) | {"origin": self.held_out[row[0]].origin} for row in rows]
 
-    def _worst_pairs(self, stats: PerExampleStats) -> list[dict[str, Any]]:
-        margins = stats["chosen"] - stats["rejected"]
+    def _worst_pairs(self, margins: NDArray[Any]) -> list[dict[str, Any]]:
         pairs = []
         for index in np.argsort(margins, kind="stable")[:_WORST_PAIRS].tolist():
             example = self.held_out[index]

@@ -170,6 +170,8 @@ def _manifest(setup: Setup, runtime: Runtime, began: Manifest | None) -> Manifes
     }
     facts = {"model_fingerprint": models, "day": setup.day, "step_size": setup.settings.step_size}
     facts["truncated"] = inputs.truncated
+    if any(one.name for one in setup.hp.frozen_models.values()):  # `eval` must know the start without those models
+        facts["start_fingerprint"] = ranks.on_rank_zero(source.fingerprint)
     if not setup.placement.rounds_to_nearest:
         facts[PUBLISHED_DTYPE] = published_dtype(source.weights, source.revision)
     return Manifest(
