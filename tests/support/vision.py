@@ -166,3 +166,10 @@ def random_image(seed, width=32, height=24):
     """Patches of colour, which still differ after any resizing."""
     colours = np.random.default_rng(seed).integers(0, 256, (3, 4, 3), np.uint8)
     return Image.fromarray(colours).resize((width, height), Image.Resampling.NEAREST)
+
+
+def with_answer(inputs, answer):
+    """What a processor made of one prompt, with more ids after it."""
+    more = {"input_ids": answer, "attention_mask": [1] * len(answer)}
+    more |= dict.fromkeys(("token_type_ids", "mm_token_type_ids"), [0] * len(answer))
+    return {name: torch.cat([x, torch.tensor([more[name]])], 1) if name in more else x for name, x in inputs.items()}

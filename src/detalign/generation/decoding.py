@@ -5,16 +5,22 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
+from detalign.common.errors import InputError
 from detalign.common.private_api import attention_of
+from detalign.data.images.ids import has_images, model_ids
+from detalign.data.packing.images import ImageLayout
 from detalign.methods.records import Ids
 from detalign.models.classes import is_multimodal
 from detalign.models.projection import in_compute_dtype
 from detalign.models.stages.stage import stage_of
+from detalign.models.vision.encoder import encoder_of
+from detalign.models.vision.showing import ShownImages
 
 _MASK_ALIGNMENT = 16
 """CUDA's kernel copies a mask whose rows do not start at a multiple of this."""
@@ -51,6 +57,14 @@ class _PreallocatedLayer(DynamicLayer):
         self._expose(rows, self.keys.shape[2])
 
 
+def _image_layout(prompts: Sequence[Ids]) -> ImageLayout | None:
+    if not any(map(has_images, prompts)):
+        return None
+    width = max(map(len, prompts))
+    indices = [np.arange(-len(prompt), 0) + row * width for row, prompt in enumerate(prompts, 1)]
+    return ImageLayout(prompts, indices, len(prompts) * width)
+
+
 class Decoding:
     """Prompts are padded on the left. After a `forward`, `logits` holds each row's for its next token."""
 
@@ -74,7 +88,7 @@ class Decoding:
         ids = torch.zeros(len(prompts), self._length + room, dtype=torch.long)
         mask = torch.ones_like(ids)
         for row, prompt in enumerate(prompts):
-            ids[row, self._length - len(prompt) : self._length] = torch.tensor(prompt)
+            ids[row, self._length - len(prompt) : self._length] = torch.tensor(model_ids(prompt))
             mask[row, : self._length - len(prompt)] = 0
         # A finished row may be run on beside the others, and must stay within a table of positions.
         positions = (mask.cumsum(1) - 1).clamp(min=0, max=limit and limit - 1)
@@ -82,7 +96,10 @@ class Decoding:
         self._is_padded = [len(prompt) < self._length for prompt in prompts for _ in range(answers)]
         self._additive_mask: Tensor | None = None
         self._cache: Any = None
+        # Also without an image, since a sharded encoder runs on all ranks if it runs on one.
+        self._shown = ShownImages(model, _image_layout(prompts), device) if encoder_of(model) else None
         self.forward()
+        self._go_on_after_images()
         self._repeat(answers, room)
 
     def forward(self) -> None:
@@ -107,7 +124,16 @@ class Decoding:
         )
         if self._additive_mask is not None:
             inputs["attention_mask"] = self._additive_mask[..., seen] if any(self._is_padded) else None
-        return self._call(**inputs, return_dict=True)
+        return self._call(**inputs, **({"shown": self._shown} if self._shown else {}), return_dict=True)
+
+    def _go_on_after_images(self) -> None:
+        """From here on the cache stands for them. In three dimensions, an image takes fewer positions than tokens."""
+        shown, self._shown = self._shown, None
+        if shown and shown.layout and self._cache is None:
+            raise InputError(f"{self._model.name_or_path} keeps no key-value cache, which answers to images need.")
+        if shown and shown.positions is not None:
+            in_sequence, *in_space = shown.positions.reshape(4, len(self._ids), -1).max(2)
+            self._positions += torch.from_numpy(np.max(in_space, 0) - in_sequence).to(self._device)[:, None]
 
     def _prepare_mask(self) -> None:
         """Else the model builds it for each token, waiting for the device, and each layer converts it."""

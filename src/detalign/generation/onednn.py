@@ -1,6 +1,7 @@
 """Linear layers on the CPU through oneDNN. PyTorch's default, MKL, leaves AVX-512 unused on AMD's processors."""
 
 import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from detalign.common import private_api
+from detalign.models.vision.parts import vision_modules
 
 _SMALLEST_MODEL = 10_000_000
 """Parameters. Below that, intercepting each call costs more than it saves."""
@@ -20,8 +22,9 @@ _PACKED_BYTES = 2**30
 class OneDnnLinear(TorchFunctionMode):
     """For inference in fp32, while no weight changes. It changes only the rounding."""
 
-    def __init__(self) -> None:
+    def __init__(self, left_alone: Iterable[Tensor] = ()) -> None:
         super().__init__()
+        self._left_alone = set(left_alone)
         self._packed: dict[Tensor, Tensor] = {}
         self._room = _PACKED_BYTES
 
@@ -29,7 +32,8 @@ class OneDnnLinear(TorchFunctionMode):
         # Sharded and quantized weights are subclasses, with arithmetic of their own.
         if function is linear and not kwargs and all(map(_is_plain, args)) and args[1].numel() >= _SMALLEST_WEIGHT:
             states, weight, *bias = args
-            return private_api.onednn_linear(states, self._in_own_layout(weight), *bias)
+            if weight not in self._left_alone:
+                return private_api.onednn_linear(states, self._in_own_layout(weight), *bias)
         return function(*args, **(kwargs or {}))
 
     def _in_own_layout(self, weight: Tensor) -> Tensor:
@@ -50,4 +54,7 @@ def faster_linear(model: nn.Module, device: torch.device, autocast: torch.dtype 
     """A context that does nothing where oneDNN would not help."""
     applies = device.type == "cpu" and not autocast and torch.backends.mkldnn.is_available()
     large = applies and sum(weight.numel() for weight in model.parameters()) >= _SMALLEST_MODEL
-    return OneDnnLinear() if large and torch.backends.cpu.get_cpu_capability() == "AVX512" else contextlib.nullcontext()
+    if not (large and torch.backends.cpu.get_cpu_capability() == "AVX512"):
+        return contextlib.nullcontext()
+    # An image's features are kept for training too, so they must not depend on who computed them first.
+    return OneDnnLinear(weight for name in vision_modules(model) for weight in model.get_submodule(name).parameters())

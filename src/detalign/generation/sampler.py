@@ -16,7 +16,9 @@ from detalign.generation.fused_norms import fused_norms
 from detalign.generation.generator import Progress, SampledTokens, stop_tokens
 from detalign.generation.onednn import faster_linear
 from detalign.methods.records import Ids
+from detalign.models.classes import decoder_of
 from detalign.models.forward import has_virtual_tokens
+from detalign.models.image_probe import expect_images_in
 from detalign.models.memory.free import tokens_that_fit
 from detalign.models.memory.shape import shape_of_model
 from detalign.models.positions import model_limit
@@ -43,6 +45,7 @@ class Sampler:
     def sample(
         self, prompts: Sequence[Ids], sampling: Sampling, keys: Sequence[int], logps: bool, progress: Progress
     ) -> list[list[SampledTokens]]:
+        expect_images_in(self._scorer, prompts)
         if has_virtual_tokens(self._scorer.model):  # PEFT takes no positions with them, so prompts cannot be padded
             sampling = sampling.but(max_tokens_per_batch=1)
         sampling = sampling.but(max_tokens_per_batch=sampling.max_tokens_per_batch or self._tokens_that_fit)
@@ -76,7 +79,7 @@ class Sampler:
             torch.autocast(scorer.placement.device.type, autocast, enabled=bool(autocast)),
             torch.compiler.set_stance("force_eager"),
             faster_linear(scorer.transformer, scorer.placement.device, autocast),
-            fused_norms(scorer.transformer),
+            fused_norms(decoder_of(scorer.transformer)),
         ):
             try:
                 yield

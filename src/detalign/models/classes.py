@@ -70,7 +70,7 @@ def name_of(model: nn.Module, part: nn.Module) -> str:
     return next(name for name, module in model.named_modules() if module is part)
 
 
-def _around_embeddings(model: Any) -> list[nn.Module]:
+def around_embeddings(model: Any) -> list[nn.Module]:
     """The modules that hold the input embeddings, from the model inwards."""
     path = name_of(model, model.get_input_embeddings()).split(".")
     return [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
@@ -79,7 +79,7 @@ def _around_embeddings(model: Any) -> list[nn.Module]:
 def body_of(model: Any) -> Any:
     """What turns token ids into hidden states. Llama 4's `base_model` holds its head too."""
     head = model.get_output_embeddings()
-    inside = (part for part in _around_embeddings(model)[1:] if isinstance(part, PreTrainedModel))
+    inside = (part for part in around_embeddings(model)[1:] if isinstance(part, PreTrainedModel))
     return next((part for part in inside if all(child is not head for child in part.children())), model.base_model)
 
 
@@ -87,14 +87,14 @@ def decoder_of(model: Any) -> Any:
     """The body without any vision or audio tower."""
     if not is_multimodal(model.config):
         return body_of(model)
-    return [part for part in _around_embeddings(model) if isinstance(part, PreTrainedModel)][-1]
+    return [part for part in around_embeddings(model) if isinstance(part, PreTrainedModel)][-1]
 
 
 def non_text_towers(model: Any) -> list[str]:
     """The names of the modules that text never passes through: towers, and their projectors."""
     if not is_multimodal(model.config):
         return []
-    path = _around_embeddings(model)
+    path = around_embeddings(model)
     used = [*path, model.get_output_embeddings(), getattr(model, "score", None)]
     beside = (child for part in path[: path.index(decoder_of(model))] for child in part.children())
     return [name_of(model, child) for child in beside if child not in used]

@@ -8,7 +8,7 @@ except that its logits are not rounded to 16 bits.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from detalign.models.head import Head, chunked_head, read_log_softmax
 from detalign.models.mixers import accept_packed_rows
 from detalign.models.projection import fp32_linear
 from detalign.models.stages.stage import stage_of
+from detalign.models.vision.showing import ShownImages
 from detalign.runtime.distributed.sequence_parallel import SequenceGroup
 
 
@@ -39,6 +40,8 @@ class BatchLayout:
     """Padded, and through the model's unchanged forward: for a head that is more than one projection."""
     fallback: str | None = None
     """Why it is padded, unless the user asked for that."""
+    required: bool = field(default=False, compare=False)
+    """Whether the user asked for packing, which images then may not undo."""
 
     @property
     def packed(self) -> bool:
@@ -131,7 +134,12 @@ def _with_targets(projection: nn.Linear, plain: Callable[..., Tensor]) -> Callab
 
 def _with_request(model: Any, body: nn.Module, plain: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(plain)  # generate() reads the signature
-    def forward(*args: Any, request: Request | None = None, **kwargs: Any) -> Any:
+    def forward(*args: Any, request: Request | None = None, shown: ShownImages | None = None, **kwargs: Any) -> Any:
+        if shown:
+            with shown.in_pass(
+                np.arange(kwargs["input_ids"].numel()).reshape(kwargs["input_ids"].shape), False
+            ) as more:
+                return plain(*args, **kwargs | more)
         if request is None:
             return plain(*args, **kwargs)
         with torch.autocast(request.batch.input_ids.device.type, request.autocast, enabled=bool(request.autocast)):
@@ -164,7 +172,11 @@ def _score(model: Any, body: nn.Module, plain: Callable[..., Any], request: Requ
     def at_indices(states: list[Tensor]) -> Tensor:
         return _joined([part.flatten(0, 1) for part in states]).index_select(0, tensor(indices[here] - mine.start))
 
-    outputs = [(plain if request.layout.own_head else body)(**inputs, **options) for inputs in passes]
+    outputs, shown, start = [], ShownImages(model, batch.images, batch.input_ids.device), mine.start
+    for inputs in passes:
+        tokens = np.arange(start, start := start + inputs["input_ids"].numel()).reshape(inputs["input_ids"].shape)
+        with shown.in_pass(tokens, request.layout.packed) as of_images:
+            outputs.append((plain if request.layout.own_head else body)(**inputs | of_images, **options))
     if (stage := stage_of(model)) and not stage.group.is_last:
         return {"values": torch.zeros(1 if reward else 3, len(indices), device=batch.input_ids.device)}
     states = [output.logits if request.layout.own_head else output[0] for output in outputs]

@@ -38,6 +38,7 @@ def choose_layout(
         raise InputError(f"The packed layout cannot be used, since {layout.fallback}. {fix} to train padded.")
     if layout.fallback:
         notice(f"Using the padded layout, since {layout.fallback}.")
+    layout = dataclasses.replace(layout, required=packing is True)
     scorer.use(layout)
     return layout
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from detalign.config.generation import SCORING_TOKENS
 from detalign.data.packing import planning
 from detalign.methods.records import Example
+from detalign.models.image_probe import expect_images
 from detalign.models.scorer import Scorer, Scores
 from detalign.runtime.distributed.shards import reshard
 
@@ -20,6 +21,7 @@ ExampleScores = list[NDArray[np.float32]]
 
 
 def my_micro_batches(scorer: Scorer, examples: Sequence[Example], budget: int) -> list[planning.MicroBatch]:
+    expect_images(scorer, examples)
     placement = scorer.placement
     at_once = placement.data_ranks * placement.split.pp  # each stage needs one to work on
     groups = planning.by_tokens(examples, budget, scorer.layout.packed, at_once)

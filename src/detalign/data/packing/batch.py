@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from detalign.data.identity import prefix_identity
+from detalign.data.images.ids import has_images, model_ids
+from detalign.data.packing.images import ImageLayout, Index
 from detalign.methods.records import Answer, Example, Ids
-
-Index = NDArray[np.int64]
 
 
 class Span(NamedTuple):
@@ -52,6 +52,8 @@ class PackedRow:
         """A token is seen from itself up to this index, since all that continue it follow it in the row."""
         for path in paths:
             self.ends[path] = path[-1] + 1
+        self.image_blocks: list[tuple[int, Index]] = []
+        """As `ImageLayout.blocks` gives them."""
         self.masks: dict[Any, Any] = {}
         """What a kernel builds from the row in the first layer, and reuses in the others."""
 
@@ -192,7 +194,11 @@ class Batch:
         shape = shapes[0] if len(shapes) == 1 else (1, sum(rows * width for rows, width in shapes))
         all_indices = np.concatenate(indices)
         ids = np.full(shape, pad_id, np.int64)
-        ids.flat[all_indices] = np.concatenate(sequences)
+        all_ids = np.concatenate(sequences)
+        ids.flat[all_indices] = model_ids(all_ids)
+        self.images = ImageLayout(sequences, indices, ids.size) if has_images(all_ids) else None
+        if self.row and self.images:
+            self.row.image_blocks = self.images.blocks()
 
         answers = [(len(prompt), answer) for prompt, answer in found]
         trained = [np.flatnonzero(answer.weights) for _, answer in answers]

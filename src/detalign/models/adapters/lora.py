@@ -30,6 +30,7 @@ from detalign.models.classes import untrainable_modules
 from detalign.models.completeness import listed
 from detalign.models.forward import is_reward_model
 from detalign.models.low_bits import rounded_stochastically
+from detalign.models.vision.parts import TrainVision, trained_vision_modules
 from detalign.runtime.distributed.shards import gathered, is_sharded
 from detalign.runtime.sources import ModelSource
 
@@ -38,7 +39,9 @@ _PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 _REWARD_HEADS = {"score", "classifier", "pre_classifier"}
 
 
-def add_adapter(model: Any, lora: Lora, source: ModelSource, train_embeddings: bool, seed: int) -> Any:
+def add_adapter(
+    model: Any, lora: Lora, source: ModelSource, train_embeddings: bool, seed: int, train_vision: TrainVision = False
+) -> Any:
     """For training. With a saved adapter in `source`, the result starts out computing just what that one did."""
     saved = read_adapter(source.adapter, model) if source.adapter else None
     config = _continued(lora, saved) if saved else _new(lora, model)
@@ -46,6 +49,8 @@ def add_adapter(model: Any, lora: Lora, source: ModelSource, train_embeddings: b
     _also_train(config, sorted(_head_modules(model)))
     if train_embeddings:
         _also_train_embeddings(config, model)
+    if names := trained_vision_modules(model, train_vision):
+        _also_adapt(config, model, names)
     return _adapted(model, config, source, saved, seed)
 
 
@@ -202,6 +207,26 @@ def _also_train_embeddings(config: Any, model: Any) -> None:
     # A layer that has LoRA cannot be trained whole as well.
     targeted = (name for name in names if check_target_module_exists(config, name))
     _also_train(config, [name.rpartition(".")[2] for name in sorted({*names} - {*targeted}, key=names.index)])
+
+
+def _also_adapt(config: Any, model: Any, names: list[str]) -> None:
+    """All linear layers of these modules. One that has none, as Gemma 3's projector, is trained whole."""
+    linear: list[str] = []
+    for name in names:
+        own = [
+            inner for inner, part in model.get_submodule(name).named_modules(prefix=name) if isinstance(part, nn.Linear)
+        ]
+        if not own and list(model.get_submodule(name).parameters()):
+            _also_train(config, [name.rpartition(".")[2]])
+        linear += own
+    if not linear:
+        return
+    if not isinstance(config.target_modules, str):
+        config.target_modules = {*(config.target_modules or ()), *linear}
+    elif config.target_modules != "all-linear":
+        config.target_modules += f"|{exclusion_pattern(linear)}"
+    if isinstance(config.exclude_modules, str):
+        config.exclude_modules = f"(?!{exclusion_pattern(names)}$)(?:{config.exclude_modules})"
 
 
 def _adapted(

@@ -9,6 +9,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from detalign.data.packing.batch import PackedRow
+from detalign.models.attention.image_blocks import sees_whole_images, with_whole_images
 from detalign.models.attention.kernel import AttentionLayer, AttentionOptions, Kernel
 from detalign.runtime.distributed.sequence_parallel import SequenceGroup
 
@@ -88,8 +89,10 @@ def _packed_attention(
     if kernel is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling)
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    output = kernel(query, key, value, packing.row, options, s_aux).unsqueeze(0)
-    return (group.split_tokens(output) if group else output), None
+    output = kernel(query, key, value, packing.row, options, s_aux)
+    if packing.row.image_blocks and sees_whole_images(module, options):
+        output = with_whole_images(output, query, key, value, packing.row, options)
+    return (group.split_tokens(output[None]) if group else output[None]), None
 
 
 def _chunk_of(module: Any) -> int | None:

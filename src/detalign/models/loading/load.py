@@ -20,7 +20,7 @@ from detalign.models.adapters.lora_sum import round_lora_sums_once
 from detalign.models.adapters.saved_adapter import embedding_rows
 from detalign.models.classes import auto_class, empty_model, is_classifier
 from detalign.models.completeness import is_in_head, listed, require_complete, unused_weights
-from detalign.models.forward import accept_batches
+from detalign.models.forward import accept_batches, transformer_of
 from detalign.models.loading.opening import Opened, cannot_open
 from detalign.models.loading.quantization import keep_training_kernels, published_method, quantization_config
 from detalign.models.loading.reward_head import find_head, initialize_head, install_head, value_head_file
@@ -28,6 +28,7 @@ from detalign.models.loading.rounded_copy import rounded_copy
 from detalign.models.loading.stored_weights import StoredWeights
 from detalign.models.stages.stage import Stage
 from detalign.models.stages.stage_plan import plan_stages
+from detalign.models.vision.encoder import ImageEncoder, feature_function
 from detalign.runtime.distributed import ranks
 from detalign.runtime.distributed.placement import Placement
 from detalign.runtime.distributed.shards import gathered
@@ -76,6 +77,8 @@ def load_base(
 def make_runnable(model: Any, placement: Placement) -> Any:
     """The last step of loading, once an adapter is in place. The model then computes as it does in every trial."""
     accept_batches(model)
+    if feature_function(inner := transformer_of(model)):
+        inner.image_encoder = ImageEncoder(inner, placement)
     round_lora_sums_once(model, placement)
     return model
 
