@@ -20,7 +20,9 @@ class Answer:
 
     @classmethod
     def trained(cls, ids: Ids | list[int]) -> "Answer":
-        return cls(np.asarray(ids, dtype=np.int32), np.ones(len(ids), dtype=np.float32))
+        """All its tokens but an image's placeholders, whose ids are negative."""
+        array = np.asanyarray(ids, dtype=np.int32)
+        return cls(array, (array >= 0).astype(np.float32))
 
     def with_arrays(self, **arrays: NDArray[np.float32]) -> "Answer":
         return replace(self, arrays={**self.arrays, **arrays})

@@ -11,6 +11,7 @@ from detalign.export.portable.published import PortableFiles, find_published
 from detalign.export.unused_layers import UnusedLayers
 from detalign.methods.records import Answer, Example, ExampleStream
 from detalign.models.forward import compile_layers
+from detalign.models.image_probe import prepare_for_images
 from detalign.models.probe import choose_layout
 from detalign.models.scorer import Scorer
 from detalign.reports.wandb_run import WandbRun
@@ -175,6 +176,7 @@ def _load_models(
             moving.load(resumed)
     scorer = Scorer(engine.model, setup.placement)
     choose_layout(scorer, setup.hp.packing, setup.inputs.max_length, training=True, kernel=setup.hp.attention_kernel)
+    prepare_for_images(scorer, setup.inputs.train, setup.inputs.tokenizer)
     frozen = {role: loaded.get(role) or provider.from_policy(role, policy, scorer) for role in setup.frozen_models}
     return engine, scorer, frozen
 
