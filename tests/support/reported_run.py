@@ -95,3 +95,38 @@ def write_judged_search(path, **hyperparameters):
         comparison([1] * 200, kl=4.0, text=MARKUP, loops=True),
     ]
     return write_search(path, (190, 150, 150, 199), comparisons, **hyperparameters)
+
+
+SAMPLED_STEPS = 40
+
+
+def write_sampled_run(path, changed=None, judged=None, model_step=SAMPLED_STEPS, **hyperparameters):
+    """A sound GRPO trial. `changed` replaces curves by functions of the step, or removes them."""
+    given = {"model_name": "org/model", "datasets": ["a.jsonl"], "judge": ["r.py:is_right", "r.py:format"]}
+    searcher = {"name": "single", "metric": "eval_win_rate", "smaller_is_better": False}
+    file = write_experiment(path.with_suffix(".yaml"), given | hyperparameters, "grpo", searcher=searcher)
+    steady = {"score/format": 1, "entropy": 0.8, "equal_rewards_rate": 0.4, "answer_tokens": 30, "stop_rate": 0.9}
+    steady |= {"loss": 0, "clip_rate": 0, "skipped_rate": 0.4, MARKUP: 7}
+    curves = dict.fromkeys(("score", "score/is_right"), lambda step: min(0.3 + step * 0.055 / 4.5, 0.7))
+    curves |= {name: lambda _, value=value: value for name, value in steady.items()} | (changed or {})
+    rows = [
+        {"step": step, "group": "training"} | {name: curve(step) for name, curve in curves.items() if curve}
+        for step in range(1, SAMPLED_STEPS + 1)
+    ]
+    answers = [
+        {"text": "a", "finished": True, "score": None, "parts": {"is_right": None}, "notes": {MARKUP: None}},
+        {"text": "b", "finished": False, "score": 0.0, "parts": {"is_right": 0.0}, "notes": {MARKUP: [1, 2]}},
+        {"text": MARKUP, "finished": True, "score": 1.0, "parts": {"is_right": 1.0}, "notes": {MARKUP: MARKUP}},
+    ]
+    groups = [{"step": step, "origin": MARKUP, "prompt": MARKUP, "answers": answers} for step in (1, SAMPLED_STEPS)]
+    experiment, run, judged = load_experiment(file), RunFolder(path), judged or comparison([1, 1, 1, 0] * 20)
+    with claim(run, experiment):
+        trial = run.trial(1)
+        trial.write_metrics([*rows, {"step": model_step, "group": "validation"} | judged.metrics])
+        facts = {"format": 1, "validation": {"step": model_step, "metrics": judged.metrics}}
+        files = {"trial": facts, "answers": judged.as_json(), "rollouts": {"format": 1, "groups": groups}}
+        for name, content in files.items():
+            write_json(trial.model / "artifacts" / f"{name}.json", content)
+        trial.update_status(state="completed", steps=SAMPLED_STEPS, model_step=model_step)
+        run.write_summary(experiment, [trial.summary(experiment.hparams(experiment.points[0]))])
+    return run

@@ -122,7 +122,8 @@ def _by_win_rate(comparison: Comparison, baseline: str, margin: float | None) ->
             None,
             f"Not yet: it {'beats' if margin is None else 'keeps up with'} {baseline}, but its longer answers could "
             "explain that alone.",
-            "Read some wins, and judge more prompts. A higher `dpo_beta` holds length down.",
+            "Read some wins, and judge more prompts. To hold length down, penalize it in the reward, or in DPO raise "
+            "`dpo_beta`.",
         )
     return _unmet(comparison, conditions, baseline, bar) or (True, f"Yes: it is {claim}.", "")
 
@@ -163,8 +164,8 @@ def _both_fail(comparison: Comparison) -> str | None:
     if len(scores) < 2 or (share := both.count((min(scores),) * 2) / len(both)) < _MOSTLY:
         return None
     return (
-        f"Both models got the lowest score on {share:.0%} of the answers, so read some of them. If it ranks your pairs "
-        "well but does not write the chosen answers, add `sft_loss_ratio: 1`, or run SFT first."
+        f"Both models got the lowest score on {share:.0%} of the answers, so read some of them. If it never writes "
+        "what the judge wants, run SFT first, or in DPO add `sft_loss_ratio: 1`."
     )
 
 

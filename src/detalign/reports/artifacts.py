@@ -6,6 +6,8 @@ from typing import Any
 
 from detalign.common.errors import InputError
 from detalign.evaluation.comparison import FILE, Comparison
+from detalign.reports import rollouts
+from detalign.reports.rollouts import KeptGroup
 from detalign.runtime.storage import formats
 
 
@@ -17,6 +19,7 @@ class StoredArtifacts:
     worst: list[dict[str, Any]] = field(default_factory=list)
     predictions: list[dict[str, Any]] = field(default_factory=list)
     comparison: Comparison | None = None
+    rollouts: list[KeptGroup] = field(default_factory=list)
 
 
 def read_artifacts(folder: Path) -> StoredArtifacts:
@@ -37,4 +40,5 @@ def read_artifacts(folder: Path) -> StoredArtifacts:
         worst=read("worst.json").get("pairs", []),
         predictions=predictions,
         comparison=Comparison.read(folder / FILE) if (folder / FILE).is_file() else None,
+        rollouts=rollouts.groups_in(read(rollouts.FILE)),
     )

@@ -33,6 +33,7 @@ def show_results(results: Results, page: Path) -> None:
     figures = ", ".join(f"{label} {shown}" for label, shown in verdict.figures.items())
     figures = figures and f"{figures[0].upper()}{figures[1:]}."
     say(verdict.headline, bold=True)
+    say(verdict.progress)
     if decision := verdict.decision:
         say(decision.sentence, bold=True)
         say(decision.evidence or figures, decision.advice)

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from detalign.common.errors import InputError
 from detalign.common.secrets import redact
 from detalign.config.search_space import flatten
-from detalign.methods import parse_hyperparameters
 from detalign.reports.results import Results, TrialResult
 
 _VERSION_DIGITS = 12
@@ -21,10 +19,9 @@ class ComparedRun:
     """As the user named it."""
     results: Results
 
-    @cached_property
+    @property
     def trial(self) -> TrialResult | None:
-        """The best one, or while none has finished, the one that has come furthest."""
-        return self.results.best or max(self.results.trials, key=lambda trial: trial.steps, default=None)
+        return self.results.leading
 
     @property
     def inputs(self) -> dict[str, str]:
@@ -50,12 +47,10 @@ class ComparedRun:
         return set(leaves(self._given(exclude_defaults=True)))
 
     def _given(self, exclude_defaults: bool) -> dict[str, Any]:
-        hparams = self.trial.hparams if self.trial else {}
-        try:
-            parsed = parse_hyperparameters(self.results.experiment.method, hparams)
-        except InputError:  # a trial may have failed on these very settings
-            return hparams
-        return parsed.model_dump(mode="json", exclude_defaults=exclude_defaults)
+        if not self.trial:
+            return {}
+        parsed = self.results.settings_of(self.trial)
+        return parsed.model_dump(mode="json", exclude_defaults=exclude_defaults) if parsed else self.trial.hparams
 
 
 def _merged(defaults: Any, recorded: Any) -> Any:

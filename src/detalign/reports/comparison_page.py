@@ -63,12 +63,21 @@ def _judged_rows(group: list[JudgedRun]) -> list[list[str]]:
     return rows
 
 
+def _is_from_a_judge(metric: str) -> bool:
+    return metric in JUDGE_METRICS or metric.removeprefix("eval_").partition("/")[0] == "score"
+
+
+def _trains_on_its_judge(run: ComparedRun) -> bool:
+    hp = run.results.settings_of(run.trial) if run.trial else None
+    return hp is not None and hp.judge == hp.training_judge
+
+
 def _other_figures(runs: Sequence[ComparedRun]) -> dict[str, list[str]]:
     """Those that no judge gave."""
     rows = {"steps": [f"{run.trial.steps:,}" if run.trial else "" for run in runs]}
     for metric in dict.fromkeys(name for run in runs for name in page.metric_columns(run.results)):
         values = [run.results.best.value(metric) if run.results.best else None for run in runs]
-        if metric not in JUDGE_METRICS and any(value is not None for value in values):
+        if not _is_from_a_judge(metric) and any(value is not None for value in values):
             rows[metric] = [show_metric(metric, value) for value in values]
     return rows
 
@@ -76,12 +85,16 @@ def _other_figures(runs: Sequence[ComparedRun]) -> dict[str, list[str]]:
 def _curves(colours: dict[ComparedRun, str], groups: list[list[JudgedRun]]) -> Iterator[figures.Figure]:
     """A judge's figures share a plot only where they compare."""
     lines = {run: figures.Line(run.name, run.trial, colour) for run, colour in colours.items() if run.trial}
-    for metric in dict.fromkeys((*(run.results.experiment.searcher.metric for run in lines), *figures.CURVES)):
-        if metric not in JUDGE_METRICS:
+    searched = [run.results.experiment.searcher.metric for run in lines]
+    for metric in dict.fromkeys((*searched, *(name for run in lines for name in figures.curve_names(run.results)))):
+        if not _is_from_a_judge(metric):
             yield from figures.curve(metric, lines.values())
             continue
         together = [[judged.run for judged in group] for group in groups]
+        if not metric.startswith("eval_"):
+            together = [[run for run in runs if _trains_on_its_judge(run)] for runs in together]
         together += [[run] for run in lines if not any(run in runs for runs in together)]
+        together = list(filter(None, together))
         for runs in together:
             title = metric if len(together) == 1 else f"{metric} of {listed([run.name for run in runs])}"
             for figure in figures.curve(metric, (lines[run] for run in runs)):

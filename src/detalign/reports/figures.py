@@ -9,20 +9,23 @@ from typing import Any
 from plotly.colors import qualitative
 
 from detalign.common.terminal import printable
-from detalign.config.answer_metrics import flags_of
+from detalign.config.answer_metrics import PART_SCORE, flags_of
 from detalign.config.search_space import show_point, show_value
 from detalign.evaluation.intervals import Estimate
+from detalign.reports.learning import reward_parts
 from detalign.reports.results import Results, TrialResult
-from detalign.reports.words import is_share
+from detalign.reports.words import SAMPLING_CURVES, is_share
 
 _BEST = "#0b6bcb"
 _STATE_COLOURS = {"completed": "#3d9970", "stopped": "#9aa5b1"}
-CURVES = (
+_CURVES = (
     "eval_win_rate",
     "eval_kl",
     "eval_accuracy",
     "eval_balanced_accuracy",
     "eval_loss",
+    "eval_reverse_kl",
+    "eval_forward_kl",
     "loss",
     "eval_rewards/margins",
     "eval_logps/chosen",
@@ -30,6 +33,7 @@ CURVES = (
     "learning_rate",
     "tokens_per_second",
 )
+_NOT_DRAWN = {"epoch", "effective_token_ratio", "score_std", "skipped_rate", "skipped_prompts"}
 _MOST_POINTS = 400
 _LEAST_KL = 1e-6
 """A log axis has no place for 0."""
@@ -40,6 +44,7 @@ class Figure:
     title: str
     data: list[dict[str, Any]]
     layout: dict[str, Any]
+    note: str = ""
 
 
 def _text(value: str) -> str:
@@ -104,7 +109,20 @@ def curve(metric: str, lines: Iterable[Line], extra: dict[str, Any] | None = Non
             )
     if traces:
         layout = _layout(metric, {"title": {"text": "step"}, "rangemode": "tozero"})
-        yield Figure(metric, traces, layout | (extra or {}))
+        yield Figure(metric, traces, layout | (extra or {}), SAMPLING_CURVES.get(metric, ""))
+
+
+def curve_names(results: Results) -> list[str]:
+    """The searcher's metric, the rewards, the other figures of ours, and then those that the user's code logs."""
+    hp = results.settings_of(results.leading) if results.leading else None
+    passed_over = _NOT_DRAWN | {metric.name for metric in (hp.objective.metrics if hp else ())}
+    logged = [name for trial in results.trials for name in trial.training_metrics]
+    sampled = []
+    if "answer_tokens" in logged:
+        parts = [name for trial in results.trials for name in reward_parts(trial)]
+        sampled = ["score", "eval_score", "eval_win_rate", *parts, *SAMPLING_CURVES]
+    others = [name for name in logged if name not in passed_over]
+    return list(dict.fromkeys((results.experiment.searcher.metric, *sampled, *_CURVES, *others)))
 
 
 def curves(results: Results) -> Iterator[Figure]:
@@ -113,11 +131,16 @@ def curves(results: Results) -> Iterator[Figure]:
         Line(_label(trial), trial, colours[trial.id], 3 if trial is results.best else 1.5)
         for trial in sorted(results.trials, key=lambda trial: trial is results.best)  # the best is drawn on top
     ]
-    for metric in dict.fromkeys((results.experiment.searcher.metric, *CURVES)):
-        yield from curve(metric, lines, _length_line(results, metric))
+    for metric in curve_names(results):
+        yield from curve(metric, lines, _line_to_beat(results, metric))
 
 
-def _length_line(results: Results, metric: str) -> dict[str, Any]:
+def _line_to_beat(results: Results, metric: str) -> dict[str, Any]:
+    if metric == "eval_win_rate":
+        return _level(0.5, "no better")
+    if results.comparison and (metric == "eval_score" or metric.startswith(PART_SCORE)):
+        level = results.comparison.baseline_metrics.get(metric)
+        return {} if level is None else _level(level, "starting model")
     level = results.best.value("eval_length_accuracy") if results.best and metric == "eval_accuracy" else None
     return {} if level is None else _level(level, "length alone")
 
@@ -195,7 +218,7 @@ def against_hyperparameters(results: Results) -> Iterator[Figure]:
         }
         layout = _layout(metric, axis | {"exponentformat": "e", "title": {"text": _text(name)}})
         yield Figure(
-            f"{metric} by {name.removeprefix('training_args.')}", [trace], layout | _length_line(results, metric)
+            f"{metric} by {name.removeprefix('training_args.')}", [trace], layout | _line_to_beat(results, metric)
         )
 
 

@@ -10,10 +10,12 @@ from plotly.offline import get_plotlyjs
 
 from detalign.common.secrets import redact
 from detalign.common.terminal import printable
+from detalign.config.answer_metrics import PART_SCORE
 from detalign.config.search_space import flatten, show_value
 from detalign.reports import figures
 from detalign.reports.judged import answers_to_show
 from detalign.reports.results import Results
+from detalign.reports.rollouts import by_step
 from detalign.reports.verdict import verdict_of
 from detalign.reports.words import show_metric
 from detalign.runtime.storage.formats import command_of_page
@@ -22,6 +24,7 @@ from detalign.runtime.storage.output import OutputFile, Reads, file_output
 _COLUMNS = (
     *("eval_win_rate", "eval_lc_win_rate", "eval_score", "eval_kl", "eval_answer_tokens"),
     *("eval_accuracy", "eval_balanced_accuracy", "eval_logp_accuracy", "eval_loss", "eval_rewards/margins"),
+    *("eval_reverse_kl", "eval_forward_kl"),
 )
 _HEAD = 1000
 
@@ -32,7 +35,8 @@ def _plain(value: Any) -> Any:
 
 
 def metric_columns(results: Results) -> list[str]:
-    names = dict.fromkeys((results.experiment.searcher.metric, *_COLUMNS))
+    parts = (name for trial in results.trials for name in trial.metrics if name.startswith(PART_SCORE))
+    names = dict.fromkeys((results.experiment.searcher.metric, *_COLUMNS, *parts))
     return [name for name in names if any(trial.value(name) is not None for trial in results.trials)]
 
 
@@ -42,7 +46,7 @@ def write(output: OutputFile, template: str, **values: Any) -> None:
         loader=jinja2.PackageLoader("detalign.reports", "templates"), autoescape=True, finalize=_plain
     )
     environment.filters |= {"value": show_value, "flat": flatten, "count": "{:,}".format}
-    environment.filters["answers_to_show"] = answers_to_show
+    environment.filters |= {"answers_to_show": answers_to_show, "by_step": by_step}
     command = "eval" if template.startswith("eval") else "report"
     page = environment.get_template(template).render(**values, written_by=command, plotly=Markup(get_plotlyjs()))
     output.draft.write_bytes(page.encode())

@@ -9,12 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from detalign.common.errors import DetalignError
+from detalign.common.errors import DetalignError, InputError
 from detalign.common.terminal import warn
 from detalign.config.answer_metrics import flags_of
 from detalign.config.search_space import Point
 from detalign.evaluation.comparison import Comparison
 from detalign.experiment.file import Experiment, experiment_from
+from detalign.methods import Method, parse_hyperparameters
 from detalign.reports.artifacts import StoredArtifacts, read_artifacts
 from detalign.runtime.storage.checkpoint.contents import is_artifact
 from detalign.runtime.storage.run_folder import RunFolder, upgrade_experiment
@@ -49,6 +50,12 @@ class TrialResult:
         values = {row["step"]: _finite(row[metric]) for row in self.history if metric in row}
         return {step: value for step, value in values.items() if value is not None}
 
+    @cached_property
+    def training_metrics(self) -> list[str]:
+        """Their names, a user's own among them."""
+        names = (name for row in self.history if row["group"] == "training" for name in row)
+        return [name for name in dict.fromkeys(names) if name not in ("step", "group")]
+
 
 def _finite(value: Any) -> float | None:
     return value if isinstance(value, int | float) and math.isfinite(value) else None
@@ -74,9 +81,21 @@ class Results:
         return self.ranked[0] if self.ranked else None
 
     @property
+    def leading(self) -> TrialResult | None:
+        """The best one, or while none has finished, the one that has come furthest."""
+        return self.best or max(self.trials, key=lambda trial: trial.steps, default=None)
+
+    @property
     def best_first(self) -> list[TrialResult]:
         """All trials: the ranked ones, then those that have not finished."""
         return self.ranked + [trial for trial in self.trials if trial not in self.ranked]
+
+    def settings_of(self, trial: TrialResult) -> Method | None:
+        """None if this version cannot read them. The trial may have failed on these very settings."""
+        try:
+            return parse_hyperparameters(self.experiment.method, trial.hparams)
+        except InputError:
+            return None
 
     @cached_property
     def comparison(self) -> Comparison | None:

@@ -7,6 +7,7 @@ from detalign.evaluation.verdict import Decision, decide
 from detalign.methods import METHODS
 from detalign.reports.interval import FEWEST_ROWS, judged_lead, paired_lead
 from detalign.reports.judged import findings_of
+from detalign.reports.learning import progress_of
 from detalign.reports.results import Results, TrialResult
 from detalign.reports.warnings import warnings_of
 from detalign.reports.words import METRIC_NAMES, lead_sentence, show_metric, trials_named
@@ -24,6 +25,8 @@ class Verdict:
     warnings: list[str] = field(default_factory=list)
     command: str | None = None
     """Exports the model."""
+    progress: str = ""
+    """How the answers that it sampled changed in training."""
 
 
 def verdict_of(results: Results) -> Verdict:
@@ -39,6 +42,7 @@ def verdict_of(results: Results) -> Verdict:
         _key_figures(best, results.experiment.searcher.metric),
         warnings_of(results),
         None if "degenerate" in best.flags else f"detalign-ckpt export {best.source} --merge --output model",
+        progress_of(best),
     )
 
 
@@ -98,9 +102,12 @@ def _against_the_next(results: Results) -> str | None:
     per_token = METHODS[results.experiment.method].accuracy_counts_tokens
     if lead := paired_lead(best.artifacts.predictions, second.artifacts.predictions, metric, per_token):
         return lead_sentence(lead, rival)
+    if second.value(metric) is None:
+        return None
+    needs = f": that takes both trials' predictions on the same {FEWEST_ROWS} or more held-out examples"
     return (
-        f"Next is {rival}, with {metric} {show_metric(metric, second.value(metric))}. The lead has no interval: that "
-        f"takes both trials' predictions on the same {FEWEST_ROWS} or more held-out examples."
+        f"Next is {rival}, with {metric} {show_metric(metric, second.value(metric))}. The lead has no interval"
+        f"{needs if best.artifacts.predictions else ''}."
     )
 
 

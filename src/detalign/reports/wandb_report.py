@@ -14,6 +14,8 @@ from detalign.reports.wandb_run import STEP, experiment_key, wandb_settings
 
 Places = dict[tuple[str, str], set[str]]
 """For each entity and project, the values of `experiment_key` that select the experiment's runs."""
+_TABLES = {"answers": "comparison", "rollouts": "rollouts", "samples": "samples", "worst_pairs": "worst"}
+"""Those of a run, each with the artifact that it is made from."""
 
 
 def publish(results: Results) -> str:
@@ -62,7 +64,7 @@ def _verdict(results: Results) -> list[Any]:
         blocks += [wr.P(printable(line)) for line in verdict.decision.lines]
     if verdict.figures:
         blocks.append(wr.UnorderedList([printable(f"{label}: {shown}") for label, shown in verdict.figures.items()]))
-    blocks += [wr.P(printable(finding)) for finding in verdict.findings]
+    blocks += [wr.P(printable(finding)) for finding in (verdict.progress, *verdict.findings) if finding]
     if verdict.command:
         blocks.append(wr.CodeBlock(printable(verdict.command), language=None))
     if results.url:
@@ -75,17 +77,14 @@ def _verdict(results: Results) -> list[Any]:
 def _panels(results: Results) -> list[Any]:
     metric = wr.SummaryMetric(results.experiment.searcher.metric)
     axes = [wr.Config(name) for name in results.experiment.space.axes]
-    panels = [wr.LinePlot(title=curve.title, x=STEP, y=[curve.title]) for curve in curves(results)]
+    panels = [wr.LinePlot(title=printable(curve.title), x=STEP, y=[curve.title]) for curve in curves(results)]
     if axes:
         panels.append(wr.ParallelCoordinatesPlot([wr.ParallelCoordinatesPlotColumn(one) for one in (*axes, metric)]))
     panels += [wr.ScatterPlot(x=axis, y=metric) for axis in axes]
     if any(trial.value("eval_win_rate") is not None for trial in results.trials):
         kl, win_rate = wr.SummaryMetric("eval_kl"), wr.SummaryMetric("eval_win_rate")
         panels.insert(0, wr.ScatterPlot(title="Win rate against KL", x=kl, y=win_rate, log_x=True))
-    if any(trial.artifacts.comparison for trial in results.trials):
-        panels.append(wr.WeavePanelSummaryTable(table_name="answers"))
-    if any(trial.artifacts.samples for trial in results.trials):
-        panels.append(wr.WeavePanelSummaryTable(table_name="samples"))
-    if any(trial.artifacts.worst for trial in results.trials):
-        panels.append(wr.WeavePanelSummaryTable(table_name="worst_pairs"))
+    for table, source in _TABLES.items():
+        if any(getattr(trial.artifacts, source) for trial in results.trials):
+            panels.append(wr.WeavePanelSummaryTable(table_name=table))
     return panels

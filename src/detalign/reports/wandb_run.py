@@ -1,5 +1,6 @@
 """One trial's run in Weights & Biases. Nothing that goes wrong there stops the training."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -15,6 +16,7 @@ from detalign.evaluation.comparison import AnswerPair
 from detalign.evaluation.verdict import decide
 from detalign.reports.artifacts import read_artifacts
 from detalign.reports.judged import outcome
+from detalign.reports.rollouts import groups_in, table_rows
 from detalign.runtime.protocol import Group, TrialInfo
 
 STEP = "batches"
@@ -102,8 +104,6 @@ class WandbRun:
             self._run.log({**metrics, STEP: step})
 
     def log_artifacts(self, folder: Path) -> None:
-        import wandb
-
         with self._tolerating():
             artifacts = read_artifacts(folder)
             tables = {
@@ -119,8 +119,13 @@ class WandbRun:
                 self._run.summary.update({"ship": decision.ship is True, "verdict": " ".join(decision.lines)})
             for name, (columns, rows) in tables.items():
                 if rows:
-                    data = [[_cell(row[column]) for column in columns] for row in rows]
-                    self._run.log({name: wandb.Table(columns=columns, data=data)})
+                    self._run.log({name: _table(columns, rows)})
+
+    def log_rollouts(self, stored: str, step: int) -> None:
+        """All that the trial has kept so far. The table replaces the last one, so replayed steps stand in it once."""
+        with self._tolerating():
+            rows = table_rows(groups_in(json.loads(stored)))
+            self._run.log({"rollouts": _table(list(rows[0]), rows), STEP: step})
 
     def finish(self, failed: bool) -> None:
         with self._tolerating():
@@ -147,6 +152,13 @@ def _judged_row(pair: AnswerPair) -> dict[str, Any]:
 
 def _environment_first(defaults: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in defaults.items() if f"WANDB_{name.upper()}" not in os.environ}
+
+
+def _table(columns: list[str], rows: list[dict[str, Any]]) -> Any:
+    import wandb
+
+    data = [[_cell(row[column]) for column in columns] for row in rows]
+    return wandb.Table(columns=list(map(_cell, columns)), data=data)
 
 
 def _cell(value: Any) -> Any:

@@ -1,17 +1,16 @@
 """Signs in the results that a model is worse than its score, or that the search was too narrow."""
 
-import contextlib
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from detalign.common.errors import InputError
 from detalign.config.answer_metrics import JUDGE_METRICS, flags_of
 from detalign.config.search_space import show_value
 from detalign.experiment.check import search_warnings
-from detalign.methods import METHODS, parse_hyperparameters
+from detalign.methods import METHODS
+from detalign.reports.learning import learning_warnings
 from detalign.reports.results import Results, TrialResult
 from detalign.reports.words import is_share, show_metric, trials_named
 
@@ -46,6 +45,8 @@ def warnings_of(results: Results) -> list[str]:
     found += _early_first_rung(results)
     if results.best:
         found += _about_the_best(results, results.best)
+    if results.leading:
+        found += learning_warnings(results, results.leading)
     return found
 
 
@@ -94,9 +95,8 @@ def _collapse(trial: TrialResult, results: Results) -> tuple[float, float] | Non
         return None
     start = next(iter(trial.curve("eval_logps/chosen").values()), end)
     # The first validation already follows some training. A fixed reference, where there is one, does not.
-    with contextlib.suppress(InputError):  # a run of another version of detalign
-        before = parse_hyperparameters(results.experiment.method, trial.hparams).starting_logp(validation)
-        start = start if before is None else max(start, before)
+    if (hp := results.settings_of(trial)) and (before := hp.starting_logp(validation)) is not None:
+        start = max(start, before)
     return (start, end) if end < start * (1 + COLLAPSE) else None
 
 

@@ -15,6 +15,20 @@ METRIC_NAMES = {
     "eval_length_accuracy": "length alone",
     "eval_loss": "held-out loss",
 }
+SAMPLING_CURVES = {
+    "score": "The mean reward of the answers that were sampled in training.",
+    "eval_score": "The judge's mean score on held-out prompts.",
+    "entropy": "In nats a token. Near 0, the model no longer tries other answers.",
+    "equal_rewards_rate": "Groups whose answers all got the same reward. They teach nothing.",
+    "kl": "From the reference model, on the sampled answers.",
+    "clip_rate": "Tokens whose update was clipped. It is 0 at the first step on a batch.",
+    "answer_tokens": "The mean length of a sampled answer.",
+    "stop_rate": "Sampled answers that ended by themselves. The others were cut off.",
+    "tool_calls": "The mean number in an answer.",
+    "tool_failure_rate": "Calls that were malformed, raised an error or ran out of time.",
+    "server_gap": "Between the server's log-probs and ours, a token. Stale weights raise it.",
+}
+"""What a trial that samples its own answers logs, in the order of the plots, each with its caption."""
 
 
 def is_share(metric: str) -> bool:

@@ -5,8 +5,11 @@ from typing import Any, Protocol
 
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
+from detalign.reports import rollouts
+from detalign.reports.wandb_run import WandbRun
 from detalign.runtime.distributed import ranks
 from detalign.runtime.protocol import Group, Runtime
+from detalign.training.checkpoints.artifacts import Artifacts
 from detalign.training.engine.engine import Engine
 from detalign.training.schedule import Schedule
 
@@ -36,6 +39,18 @@ class Reporter:
     def progress(self, step: int) -> None:
         self._runtime.report_progress(step / self._schedule.steps)
         self._advance(step, "  ".join(f"{name} {value:.4g}" for name, value in self._shown.items()))
+
+
+class RolloutsToWandb:
+    """Sends the kept roll-outs along with the first metrics that follow a change in them."""
+
+    def __init__(self, run: WandbRun, artifacts: Artifacts) -> None:
+        self._run, self._artifacts, self._sent = run, artifacts, ""
+
+    def log(self, group: Group, step: int, metrics: Mapping[str, float]) -> None:
+        if (stored := self._artifacts.files.get(rollouts.FILE, "")) != self._sent:
+            self._run.log_rollouts(stored, step)
+            self._sent = stored
 
 
 class Integrations:
