@@ -23,7 +23,7 @@ TrainOn = Literal["assistant", "last_assistant", "all"]
 _SCORING_TOKENS_AN_EXAMPLE = 2048
 _FACTS = {
     **dict.fromkeys(("model_fingerprint", "day", "published_dtype"), PUBLIC),
-    **dict.fromkeys(("step_size", "truncated"), MAY_CHANGE | PUBLIC),
+    **dict.fromkeys(("step_size", "truncated", "start_fingerprint"), MAY_CHANGE | PUBLIC),
 }
 
 
