@@ -27,8 +27,8 @@ def test_a_prompt_is_the_same_however_a_file_divides_it_into_parts(tmp_path):
     assert {texts(example)[0] for example in data.train} == {"<s><user>Why so?</s>\n<assistant>"}
 
 
-@pytest.mark.parametrize("kind", ["image", "audio", "video"])
-def test_a_part_that_is_not_text_is_refused_by_name(tmp_path, kind):
+@pytest.mark.parametrize("kind", ["audio", "video"])
+def test_a_part_of_audio_or_video_is_refused_by_name(tmp_path, kind):
     rows = [{"messages": [user([{"type": "text", "text": "What is it?"}, {"type": kind}]), assistant("A pear.")]}]
     with pytest.raises(InputError, match=f"line 1: it has a part of type `{kind}`"):
         read(tmp_path, rows, "sft")

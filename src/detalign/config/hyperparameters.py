@@ -51,6 +51,8 @@ class Hyperparameters(PinnableSection):
     """A Jinja file, or `chatml`, in place of the tokenizer's template."""
     chat_tokens: Annotated[ChatTokens | None, SWITCH, MAY_CHANGE | PUBLIC] = None
     """Adds special tokens, and grows the embeddings where needed."""
+    processor_kwargs: Annotated[dict[str, Any], MAY_CHANGE | PUBLIC] = {}
+    """Settings of the model's image processor, such as `{do_image_splitting: false}`."""
 
     datasets: Annotated[Sources, MAY_CHANGE | PUBLIC] = []
     """The training data. Each entry is a path, or a map."""

@@ -66,6 +66,10 @@ class Source(PinnableSection):
     """Passes over these rows in each epoch, such as 2.5."""
     streaming: Annotated[bool, PUBLIC | SELECTS_ROWS] = False
     """Reads rows as training needs them. It needs `max_steps`."""
+    image_root: Annotated[str | None, SELECTS_ROWS] = None
+    """The folder in which the relative paths of images start. Default: the data file's."""
+    fetch_images: Annotated[bool, SELECTS_ROWS] = False
+    """Downloads the images that rows name by a URL."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,9 +1,11 @@
-"""The one type that every layout of text becomes."""
+"""The one type that every layout becomes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from detalign.data.images.image import Image
 
 BLANK_ANSWER = "blank answer"
 BLANK_PROMPT = "blank prompt"
@@ -20,8 +22,16 @@ class BrokenRow(Exception):
     """The row stops the run. Whoever knows its file and line adds them."""
 
 
-ContentPart = str
-"""One piece of a turn's content. Text is the only kind so far: images, audio and video are refused as they are read."""
+@dataclass(frozen=True)
+class ImageSlot:
+    """An image's place in a turn, while its row is being read."""
+
+    value: Any = None
+    """What names the image. Without it, the row's column of images does."""
+
+
+ContentPart = str | Image | ImageSlot
+"""One piece of a turn's content. Audio and video are refused as they are read."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +52,39 @@ class Turn:
     @property
     def text(self) -> str:
         """To read and to search. What compares turns or changes a prompt goes by `parts`."""
-        return "".join(self.parts)
+        if len(parts := self.parts) == 1 and isinstance(parts[0], str):
+            return parts[0]
+        return "".join(part for part in parts if isinstance(part, str))
+
+    @property
+    def is_text(self) -> bool:
+        return len(self.parts) == 1 and isinstance(self.parts[0], str)
+
+    @property
+    def images(self) -> list[Image]:
+        return [part for part in self.parts if isinstance(part, Image)]
 
     @property
     def is_blank(self) -> bool:
-        return not self.text.strip() and "tool_calls" not in self.extra
+        return not self.text.strip() and "tool_calls" not in self.extra and self.is_text
+
+    @property
+    def content(self) -> str | list[dict[str, str]]:
+        """As a message has it for a processor, which is given the images apart."""
+        return self.text if self.is_text else self.content_parts
+
+    @property
+    def content_parts(self) -> list[dict[str, str]]:
+        return [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in self.parts]
+
+
+def paragraphs(turns: Iterable[Turn]) -> list[ContentPart]:
+    """Their contents as one."""
+    return [part for turn in turns for part in ("\n\n", *turn.parts)][1:]
+
+
+def images_of_turns(turns: Iterable[Turn]) -> list[Image]:
+    return [part for turn in turns for part in turn.parts if isinstance(part, Image)]
 
 
 def _joined(parts: Sequence[ContentPart]) -> tuple[ContentPart, ...]:
@@ -55,7 +93,7 @@ def _joined(parts: Sequence[ContentPart]) -> tuple[ContentPart, ...]:
     for part in parts:
         if joined and isinstance(part, str) and isinstance(joined[-1], str):
             joined[-1] += part
-        else:
+        elif part != "":
             joined.append(part)
     return tuple(joined) or ("",)
 
@@ -81,6 +119,10 @@ class Conversation:
     """A reason for each answer of the row that is not here."""
     was_templated: bool = False
     """Whether the turns were recovered from a chat template's output."""
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for turns in (self.prompt, *self.answers) for image in images_of_turns(turns)]
 
 
 def common_length(*sequences: Any) -> int:

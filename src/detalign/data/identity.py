@@ -13,10 +13,11 @@ from typing import Any, overload
 import numpy as np
 
 from detalign.data.conversation import Turn
+from detalign.data.images.image import Image
 from detalign.methods.records import Ids
 
 TurnIdentity = tuple[str, str, Any]
-"""The role, the content and the tool calls."""
+"""The role, the content with the hash of each image, and the tool calls."""
 
 
 @overload
@@ -27,7 +28,15 @@ def prefix_identity(prefix: list[Turn] | Ids) -> list[TurnIdentity] | Ids:
     """One item for each turn or token. Two prefixes are the same for as long as their items are equal."""
     if isinstance(prefix, np.ndarray):
         return prefix.astype(np.int32, copy=False)
-    return [(turn.role, "".join(turn.parts).strip(), turn.extra.get("tool_calls")) for turn in prefix]
+    return [(turn.role, _content(turn).strip(), turn.extra.get("tool_calls")) for turn in prefix]
+
+
+def _content(turn: Turn) -> str:
+    return (
+        turn.text
+        if turn.is_text
+        else "".join(f"<image {part.sha256}>" if isinstance(part, Image) else str(part) for part in turn.parts)
+    )
 
 
 def prompt_key(prompt: list[Turn] | Ids) -> int:

@@ -6,6 +6,9 @@ from detalign.config.limits import prompt_too_long
 from detalign.data.conversation import BrokenRow, Turn
 
 ROW_SIZE = 8_000_000
+ROW_WITH_IMAGES = 64_000_000
+"""Images in a row, as bytes or as data URLs, count only towards this."""
+IMAGE_URL = "data:image"
 JSON_SIZE = 1_000_000_000
 NESTING = 64
 TURNS = 1000
@@ -27,7 +30,7 @@ def check_shape(value: Any) -> int:
         below: list[Any] = []
         for item in level:
             if isinstance(item, str):
-                size += len(item)
+                size += len(item) if len(item) < 1000 or not item.startswith(IMAGE_URL) else 0
             elif isinstance(item, dict):
                 below.extend(item.values())
             elif isinstance(item, list | tuple):

@@ -11,6 +11,7 @@ from detalign.common.errors import InputError
 from detalign.config.deepspeed import device_batch_size
 from detalign.config.hyperparameters import Hyperparameters
 from detalign.data.account.counts import RowCounts
+from detalign.data.images.processor import processor_of
 from detalign.data.read.locate import locate
 from detalign.data.report.sources import source_warnings
 from detalign.data.report.summary import DataReport, build_report, counted_lines
@@ -18,10 +19,10 @@ from detalign.data.splits.held_out import MOST_HELD_OUT, SourceSplit, apply_weig
 from detalign.data.splits.stream import Stream
 from detalign.data.store.building import FILTERED, Store
 from detalign.data.store.stored import StoredExamples
-from detalign.data.tokenize.encoding import LONG_IDS, Recipe
+from detalign.data.tokenize.encoding import LONG_IDS, Encoder, Recipe
 from detalign.data.tokenize.ranking import EQUAL_ONCE_CUT
 from detalign.data.tokenize.template import ChatTemplate
-from detalign.data.tokenize.truncation import NO_ROOM, TOO_LONG, Limits
+from detalign.data.tokenize.truncation import NO_ROOM, NO_ROOM_BESIDE_IMAGES, TOO_LONG, Limits
 from detalign.methods.records import Examples, ExampleStream
 
 STREAM_HEAD = 10_000
@@ -68,6 +69,9 @@ def prepare(
             )
     splits += [SourceSplit(store.get(part), "eval") for part in named]
 
+    if any(split.stored.images_read_by for split in splits) and _takes_template_for_images(tokenizer, store.encoder):
+        return prepare(hp, tokenizer, model_limit, day, resumed)
+
     dropped = RowCounts()
     for split in splits:
         dropped.merge(split.stored.dropped)
@@ -96,9 +100,21 @@ def prepare(
     return PreparedData(train, examples_of(splits, "eval"), report, splits, recipe)
 
 
+def _takes_template_for_images(tokenizer: Any, encoder: Encoder) -> bool:
+    """A trial has one chat template, for all its rows and for its result. Returns whether that has changed."""
+    if encoder.for_images is encoder:
+        return False
+    tokenizer.chat_template = processor_of(tokenizer).loaded.chat_template
+    return True
+
+
 def _check_lost_to_length(stored: StoredExamples, limits: Limits, resumed: bool) -> None:
     counts = stored.dropped.counts
-    lost = {why: counts[why] for why in (TOO_LONG, NO_ROOM, LONG_IDS, EQUAL_ONCE_CUT) if why in counts}
+    lost = {
+        why: counts[why]
+        for why in (TOO_LONG, NO_ROOM, NO_ROOM_BESIDE_IMAGES, LONG_IDS, EQUAL_ONCE_CUT)
+        if why in counts
+    }
     # Equal pairs are counted by the pair, of which a ranked list has many, and the others by the row.
     pairs = lost.get(EQUAL_ONCE_CUT, 0)
     of_rows = (sum(lost.values()) - pairs) / max(stored.rows_read - counts.get(FILTERED, 0), 1)
@@ -108,6 +124,8 @@ def _check_lost_to_length(stored: StoredExamples, limits: Limits, resumed: bool)
     fix = "Raise `max_length`, `max_prompt_length` or `max_target_length`, or remove them"
     if TOO_LONG in lost:
         fix = f"Take a model with more positions, or truncate with `max_length: {limits.positions}`"
+    if stored.images_read_by:
+        fix += ". Or give each image fewer tokens, with `processor_kwargs`"
     if resumed:
         fix += ", in a new experiment with this one's checkpoint as `model_ckpt`"
     reasons = counted_lines(lost, stored.dropped.rows)

@@ -1,5 +1,6 @@
 """Prompts for a model to answer, with their messages and their rows' other columns, which judges read."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from detalign.config.sections import Source
 from detalign.data.account.facts import Account
 from detalign.data.conversation import BrokenRow, Conversation, Turn, Unusable
 from detalign.data.identity import prompt_key
+from detalign.data.images.image import BadImage, Image
 from detalign.data.layouts.columns import KNOWN, check_renamed, listing, prompt_layout
 from detalign.data.layouts.fields import Fields
 from detalign.data.layouts.messages.transcripts import is_transcript
@@ -48,6 +50,16 @@ class Prompt:
     """The whole row, as it was read."""
     origin: str
     token_ids: Ids | None = None
+    image_column: str | None = None
+    """Which of `columns` holds its images."""
+
+    @property
+    def images(self) -> list[Image]:
+        return self.conversation.images
+
+    @functools.cached_property
+    def thumbnails(self) -> list[str]:
+        return [image.thumbnail() for image in self.images]
 
     @property
     def hex_key(self) -> str:
@@ -56,7 +68,8 @@ class Prompt:
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        return [{"role": turn.role, "content": turn.text, **turn.extra} for turn in self.conversation.prompt]
+        """A part of type `image` stands for each of `images`."""
+        return [{"role": turn.role, "content": turn.content, **turn.extra} for turn in self.conversation.prompt]
 
     @property
     def text(self) -> str:
@@ -74,7 +87,7 @@ class Prompt:
         """Truncated to leave room for an answer. Raises Unusable if the template or the limits refuse it."""
         try:
             return encoder.encode_prompt(self.conversation, answer_tokens, self.token_ids)
-        except BrokenRow as error:
+        except (BrokenRow, BadImage) as error:
             raise InputError(f"{self.origin}: {error}") from None
 
 
@@ -122,19 +135,21 @@ class PromptReader(Reader):
 
     def __init__(self, part: Part, tokenizer: Any) -> None:
         super().__init__(part, _Untokenized(tokenizer))
-        self._columns_with_prompts: set[tuple[str, ...]] = set()
+        self._image_columns: dict[tuple[str, ...], str | None] = {}
+        """For each set of columns that has a prompt."""
 
     def prompt(self, row: Row, account: Account | None = None) -> Prompt | SkippedRow:
         # Training refuses a row that has none of the others' columns. Nothing is learnt here, so it is passed over.
-        if (columns := tuple(row.values)) not in self._columns_with_prompts:
-            if not prompt_layout(row.values, self.part.source.columns):
+        if (columns := tuple(row.values)) not in self._image_columns:
+            if not (layout := prompt_layout(row.values, self.part.source.columns)):
                 return SkippedRow("no prompt", row.values)
-            self._columns_with_prompts.add(columns)
+            images = layout.columns.get("images")
+            self._image_columns[columns] = None if normal(images) in self.layout.ignored else images
         found = self.read(row, account=account)[0]
         if not (isinstance(found, _PromptOutcome) and found.conversation):
             return SkippedRow(found.dropped[0], row.values)
-        origin = self.location(row)
-        return Prompt(found.prompt_key, found.conversation, found.is_text, row.values, origin, found.token_ids)
+        origin, images = self.location(row), self._image_columns[columns]
+        return Prompt(found.prompt_key, found.conversation, found.is_text, row.values, origin, found.token_ids, images)
 
 
 def read_prompts(

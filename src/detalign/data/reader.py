@@ -121,7 +121,7 @@ class Reader:
         """
         account, saved = account or Account(), (row, *others)
         with self.part.naming(row):
-            first, *rest = group = [self.layout.read(one.values) for one in saved]
+            first, *rest = group = [self.layout.read(one.values, self.part.image_finders[one.file]) for one in saved]
             for other in rest:
                 groups.look_through(other.fields)
             try:

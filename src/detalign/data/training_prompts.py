@@ -13,6 +13,9 @@ from numpy.typing import ArrayLike
 
 from detalign.common.files import hash_file, hash_value, read_json
 from detalign.data.examples import IndexedExamples
+from detalign.data.images.finding import unwrapped
+from detalign.data.images.image import data_url
+from detalign.data.layouts.images import with_images_as
 from detalign.data.layouts.source import FOR_LAYOUT
 from detalign.data.prompts import Prompt, PromptReader, SkippedRow
 from detalign.data.read.part import Part
@@ -97,11 +100,16 @@ class _StoredPrompts:
     def _build(self, folder: Path) -> dict[str, Any]:
         part, wanted, offsets = self._stored.part, set(map(tuple, self._places.tolist())), [0]
         found = (row for row in part.rows() if tuple(row.place) in wanted)
+
+        def storable(row: dict[str, Any]) -> dict[str, Any]:
+            return with_images_as(row, part.source.columns, _without_bytes) if self._stored.images_read_by else row
+
+        head = list(map(storable, part.head(FOR_LAYOUT)))
         with (folder / "rows.jsonl").open("wb") as file:
             for row in itertools.islice(found, len(wanted)):
-                offsets.append(offsets[-1] + file.write(_as_json(row.values).encode() + b"\n"))
+                offsets.append(offsets[-1] + file.write(_as_json(storable(row.values)).encode() + b"\n"))
         np.save(folder / "offsets.npy", offsets)
-        (folder / "facts.json").write_text(_as_json([hash_file(folder / "rows.jsonl"), part.head(FOR_LAYOUT)]))
+        (folder / "facts.json").write_text(_as_json([hash_file(folder / "rows.jsonl"), head]))
         return {"source": part.name, "rows": len(wanted)}
 
     def __getitem__(self, example: int) -> Prompt | SkippedRow:
@@ -109,6 +117,10 @@ class _StoredPrompts:
         values = json.loads(self._text[self._offsets[at] : self._offsets[at + 1]].tobytes())
         file, line, number = self._stored.origin(example)
         return self._reader.prompt(Row(values=values, file=file, line=line, number=number))
+
+
+def _without_bytes(image: Any) -> Any:
+    return data_url(given) if isinstance(given := unwrapped(image), bytes) else image
 
 
 def _as_json(value: Any) -> str:

@@ -171,8 +171,8 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"images": ["cat.png"]}, "`images`.*text only"),
-        ({"prompt": [user([{"type": "image_url", "image_url": {"url": "cat.png"}}])]}, "`image_url`.*text only"),
+        ({"audios": ["cat.wav"]}, "`audios`.*remove video and audio"),
+        ({"prompt": [user([{"type": "video_url", "video_url": {"url": "cat.mp4"}}])]}, "`video_url`.*remove video"),
         ({"prompt": [{"role": "narrator", "content": "Q"}]}, "narrator"),
         ({"chosen": {"score": 1}}, "`role` and `content`"),
         ({"chosen": True}, "must be text"),

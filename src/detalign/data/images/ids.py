@@ -9,8 +9,9 @@ Ids without images are plain arrays.
 """
 
 import functools
+import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -32,12 +33,12 @@ class TokenizedImage:
     """The id in whose place the model puts the image's features."""
     count: int
     """How many placeholders it has. Other tokens may stand between them."""
-    processor: "Processor" = field(compare=False)
+    processor: "Processor"
 
     @functools.cached_property
     def codes(self) -> Ids:
-        """What stands for its placeholders."""
-        words = np.frombuffer(bytes.fromhex(self.image.sha256), "<i4")
+        """What stands for its placeholders. Other settings of the processor give other pixels, and so other codes."""
+        words = np.frombuffer(hashlib.sha256((self.image.sha256 + self.processor.fingerprint).encode()).digest(), "<i4")
         return np.resize(words | np.int32(-(2**31)), self.count)
 
     def inputs(self) -> dict[str, Any]:
@@ -102,6 +103,24 @@ def model_ids(ids: Ids) -> Ids:
     """The ids of the model's own processor, for its embedding or its tokenizer. They may hold a part of an image."""
     plain = np.asarray(ids)
     return np.where(plain < 0, plain.dtype.type(_known(ids)[0].placeholder), plain) if has_images(plain) else plain
+
+
+def untrained_in_images(ids: Ids, weights: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The weights with 0 from each image's first placeholder to its last, since a model never writes those."""
+    weights = weights.copy()
+    for _, positions in images_in(ids):
+        weights[positions[0] : positions[-1] + 1] = 0
+    return weights
+
+
+def readable(ids: Ids, tokenizer: Any, **how: Any) -> str:
+    """The ids as text for people, with a few words in place of each image's tokens."""
+    plain, pieces, at = np.asarray(ids), [], 0
+    for _, positions in images_in(ids):
+        start, end = positions[0], positions[-1] + 1
+        pieces += [tokenizer.decode(plain[at:start].tolist(), **how), f"[an image of {end - start:,} tokens]"]
+        at = end
+    return "".join(pieces) + tokenizer.decode(plain[at:].tolist(), **how)
 
 
 def _known(ids: Ids) -> tuple[TokenizedImage, ...]:

@@ -44,11 +44,14 @@ class Grouping:
         waiting: dict[bytes | None, list[Row]] = {}
         for row in rows:
             with self._part.naming(row):
-                key = self._key(self._layout.read(row.values))
+                key = self._key(self._read(row))
             waiting.setdefault(key, []).append(row)
             if len(waiting[key]) >= sizes.get(key, 1):
                 yield waiting.pop(key)
         yield from waiting.values()
+
+    def _read(self, row: Row) -> SourceRow:
+        return self._layout.read(row.values, self._part.image_finders[row.file])
 
     def _key(self, row: SourceRow) -> bytes | None:
         """The key of the row's group, or None if it can be in no group."""
@@ -65,7 +68,7 @@ class Grouping:
         judged: dict[bytes, list[tuple[float | None, bool | None]]] = {}
         for saved in self._part.rows():
             with self._part.naming(saved):
-                if (key := self._key(row := self._layout.read(saved.values))) is None:
+                if (key := self._key(row := self._read(saved))) is None:
                     continue
                 sizes[key] += 1
                 if self._votes_on_pairs:
@@ -108,7 +111,7 @@ class Grouping:
 
     def _join_votes(self, rows: list[SourceRow], tally: groups.Tally) -> None:
         voters = [row.values for row in rows]
-        joined = self._layout.read(as_votes(voters, self._marks.questions(voters)))
+        joined = self._layout.read(as_votes(voters, self._marks.questions(voters)), rows[0].fields.find_image)
         groups.count_annotations(joined, tally)
         ratings = [rating for row in rows if (rating := groups.rating_of(row.fields)) is not None]
         if ratings and self._layout.is_rated_answers:
@@ -134,7 +137,7 @@ class Grouping:
         seen: dict[bytes, float] = {}
         for saved in self._part.rows():
             with self._part.naming(saved):
-                if (key := self._key(row := self._layout.read(saved.values))) is None:
+                if (key := self._key(row := self._read(saved))) is None:
                     continue
                 said = (groups.vote_of if self._votes_on_pairs else groups.rating_of)(row.fields)
                 if said is None or low.is_failure(said) or seen.setdefault(key[: groups.KEY_SIZE], said) == said:

@@ -10,7 +10,7 @@ from detalign.common.errors import InputError, suggest
 from detalign.data.layouts.messages.turns import is_messages
 from detalign.data.layouts.notation import decoded, is_cut_off, structure
 from detalign.data.layouts.shapes import LISTS, Columns, add_by_values, look_up, twins
-from detalign.data.layouts.values import as_yaml, normal
+from detalign.data.layouts.values import IMAGES, as_yaml, normal
 
 _SPELLINGS = {
     "system": ("system_prompt", "system_instruction", "systeminstruction"),
@@ -18,6 +18,7 @@ _SPELLINGS = {
     "input": ("context",),
     "history": ("tgt",),
     "messages": ("conversations", "conversation"),
+    "images": IMAGES[1:],
     "completion": ("response", "output", "answer", "responses"),
     "text": (),
     "chosen": ("chosen_messages", "preferred_output", "chosen_response"),
@@ -38,7 +39,7 @@ _SPELLINGS = {
 }
 KNOWN = {spelling: ours for ours, others in _SPELLINGS.items() for spelling in (ours, *others)}
 
-ASKING = ("system", "prompt", "input", "history", "messages", "tools", "chat_template_kwargs")
+ASKING = ("system", "prompt", "input", "history", "messages", "images", "tools", "chat_template_kwargs")
 """The columns that make up a prompt."""
 _PAIR = (*ASKING, "answer_prefix", "margin")
 _ANSWERS = (*ASKING, "answer_prefix", "scores", "ranks", "winner", "finished", "skipped", "label", "rejected")
@@ -56,7 +57,7 @@ _LAYOUTS = (
     (
         "conversations",
         ("messages",),
-        ("system", "tools", "chat_template_kwargs", "label", "rejected", "scores", "ranks"),
+        ("system", "images", "tools", "chat_template_kwargs", "label", "rejected", "scores", "ranks"),
     ),
     ("plain text", ("text",), ()),
 )

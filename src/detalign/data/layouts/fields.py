@@ -1,11 +1,13 @@
 """A row under our column names, with text that is really something else decoded."""
 
+import hashlib
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import Any
 
-from detalign.data.conversation import BrokenRow, Turn, UnreadKeys
+from detalign.data.conversation import BrokenRow, ImageSlot, Turn, UnreadKeys
+from detalign.data.images.image import Image
 from detalign.data.layouts.messages.transcripts import (
     is_transcript,
     templated_messages,
@@ -14,7 +16,7 @@ from detalign.data.layouts.messages.transcripts import (
 )
 from detalign.data.layouts.messages.turns import as_turns, exchange_messages, speaker, stored_messages
 from detalign.data.layouts.notation import decoded, structure
-from detalign.data.layouts.values import as_text, is_empty, word
+from detalign.data.layouts.values import as_text, image_values, is_empty, word
 
 STORED_AS_TEXT = "messages were stored as text, and are decoded"
 TEMPLATED = "the text had been through a chat template, and is read as its messages"
@@ -24,6 +26,8 @@ TEMPLATED_PLAIN = (
 )
 TEMPLATED_PAIR = "the two texts have been through a chat template, and are taken as they are, without the model's own"
 OTHER_DIALOGUE = "the answer spells a conversation that does not hold its prompt, and is kept as that text"
+
+FindImage = Callable[[Any], Image]
 
 _ANSWERS = ("chosen", "rejected", "first", "second", "completion")
 _SAID = frozenset({"system", "prompt", "text", *_ANSWERS})
@@ -49,9 +53,15 @@ def _spells_other_dialogue(row: dict[str, Any]) -> bool:
     return not any(prompt.strip() in said or said in prompt for said in asked if said)
 
 
+def unread_image(value: Any) -> Image:
+    """Stands for an image where only the row's layout matters. It is equal for equal values, and cannot be decoded."""
+    return Image(hashlib.sha256(ascii(value).encode()).hexdigest())
+
+
 class Fields(dict[str, Any]):
-    def __init__(self, row: dict[str, Any]) -> None:
+    def __init__(self, row: dict[str, Any], find_image: FindImage = unread_image) -> None:
         super().__init__(row)
+        self.find_image, self.has_image_parts = find_image, False
         self.unread: UnreadKeys = []
         self.skipped: set[str] = set()
         """Our names of the columns that the layout has, and that this row's reading passed over."""
@@ -73,7 +83,23 @@ class Fields(dict[str, Any]):
             self._decode_prompt()
 
     def turns(self, value: Any, role: str, what: str) -> list[Turn]:
-        return as_turns(value, role, what, self.unread)
+        return self.with_own_images(as_turns(value, role, what, self.unread))
+
+    def with_own_images(self, turns: list[Turn]) -> list[Turn]:
+        """Finds the images that the turns name themselves."""
+        for index, turn in enumerate(turns):
+            if not turn.is_text:
+                self.has_image_parts = True
+                parts = [
+                    self.find_image(part.value) if isinstance(part, ImageSlot) and part.value is not None else part
+                    for part in turn.parts
+                ]
+                turns[index] = replace(turn, parts=parts)
+        return turns
+
+    def images(self) -> list[Image]:
+        """Those of its column."""
+        return list(map(self.find_image, image_values(self["images"]))) if "images" in self else []
 
     def answer(self, value: Any, what: str) -> list[Turn]:
         """An answer's turns, which may repeat the prompt's."""

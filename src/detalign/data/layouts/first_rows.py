@@ -40,7 +40,9 @@ class FirstRows:
             turns = structure(row.get("messages"))
             last = turns[-1] if "completion" not in row and isinstance(turns, list) and turns else {}
             said = str(row.get("completion", row.get("text", look_up(last, "content") or look_up(last, "value"))))
-            found.append((repr([row.get("prompt"), row.get("input"), turns[:-1] if last else turns]), said))
+            found.append(
+                (repr([row.get("prompt"), row.get("input"), row.get("images"), turns[:-1] if last else turns]), said)
+            )
         return found
 
     def has_rivals(self, layout: Layout) -> bool:

@@ -22,11 +22,11 @@ _SIDES = {FIRST: "first", TIE: "tie", SECOND: "second"}
 Tally = collections.Counter[str]
 
 
-def _said(value: Any) -> str:
+def _said(value: Any, fields: Fields) -> str:
     """Messages may say the same though their ids or times differ. Their turns are compared whole, with all parts."""
     if isinstance(value, list | dict) and is_messages(value):
         with contextlib.suppress(BrokenRow):  # reading the row will say what is wrong
-            return repr(as_turns(value, "assistant", "", []))
+            return repr(fields.with_own_images(as_turns(value, "assistant", "", [])))
     return "" if is_empty(value) else value.strip() if isinstance(value, str) else repr(value)
 
 
@@ -41,19 +41,19 @@ def group_key(fields: Fields) -> bytes:
     """Equal for rows with the same prompt and, if they are votes, the same two answers in either order."""
     is_vote = "first" in fields
     asked = fields if is_vote else _asked_and_answer(fields)[0]
-    sides = sorted(_said(fields[side]) for side in ("first", "second")) if is_vote else []
-    said = ascii([sides, *(_said(asked.get(name)) for name in CONTEXT)])
+    sides = sorted(_said(fields[side], fields) for side in ("first", "second")) if is_vote else []
+    said = ascii([sides, fields.images(), *(_said(asked.get(name), fields) for name in CONTEXT if name != "images")])
     return hashlib.blake2b(said.encode(), digest_size=KEY_SIZE).digest()
 
 
 def answer_key(fields: Fields) -> bytes:
     """Equal for rows with the same prompt and the same answer. It starts with their `group_key`."""
-    said = ascii(_said(_asked_and_answer(fields)[1]))
+    said = ascii(_said(_asked_and_answer(fields)[1], fields))
     return group_key(fields) + hashlib.blake2b(said.encode(), digest_size=KEY_SIZE).digest()
 
 
 def _way(fields: Fields) -> int:
-    return 1 if _said(fields["first"]) <= _said(fields["second"]) else -1
+    return 1 if _said(fields["first"], fields) <= _said(fields["second"], fields) else -1
 
 
 def vote_of(fields: Fields) -> int | None:
@@ -118,7 +118,7 @@ def as_ranked_list(rows: Sequence[Fields]) -> Fields:
     answers: dict[str, tuple[Any, list[float]]] = {}
     for fields in rows:
         answer = _asked_and_answer(fields)[1]
-        ratings = answers.setdefault(_said(answer), ([answer] if isinstance(answer, dict) else answer, []))[1]
+        ratings = answers.setdefault(_said(answer, fields), ([answer] if isinstance(answer, dict) else answer, []))[1]
         ratings += [rating] if (rating := rating_of(fields)) is not None else []
     merged = rows[0]
     merged.update(_asked_and_answer(merged)[0])

@@ -12,17 +12,28 @@ from detalign.config.sections import Source
 from detalign.data.conversation import BrokenRow
 from detalign.data.layouts.annotations import AnnotatedRow, Values
 from detalign.data.layouts.columns import ASKING, KNOWN, Layout, find_layout, listing, prompt_layout
-from detalign.data.layouts.fields import Fields, rating_field
+from detalign.data.layouts.fields import Fields, FindImage, rating_field, unread_image
 from detalign.data.layouts.first_rows import FirstRows, Head
 from detalign.data.layouts.messages.transcripts import is_transcript
 from detalign.data.layouts.messages.turns import ROLES, holds_turns, is_messages
 from detalign.data.layouts.notation import structure
 from detalign.data.layouts.shapes import look_up
-from detalign.data.layouts.values import MEDIA, check_no_media, is_empty, normal, number, refuse_media, word
+from detalign.data.layouts.values import (
+    IMAGES,
+    REFUSED_MEDIA,
+    check_no_media,
+    image_values,
+    is_empty,
+    normal,
+    number,
+    refuse_media,
+    word,
+)
 from detalign.data.layouts.winners import BestOfList, Winner, majority
 from detalign.data.limits import check_shape
 
 FOR_LAYOUT = 50
+_MEDIA = (*REFUSED_MEDIA, *IMAGES, "rejected_images")
 CONTEXT = (*ASKING, "answer_prefix", "split")
 
 
@@ -41,7 +52,7 @@ class RowLayout(Layout):
     filters: frozenset[str]
     """The columns that `where` reads."""
     media: tuple[str, ...]
-    """The columns for images, audio or video, which must be empty."""
+    """The columns for video and audio, which must be empty, and those for images that it does not read."""
 
 
 @dataclass
@@ -66,7 +77,7 @@ class SourceLayout:
         found = [(self._find(row), row) for row in first]
         layout, fullest = max(found, key=lambda pair: (pair[0] is not None, len(pair[1]), _detail(pair[0])))
         if not layout or self._lacks_prompt(layout, fullest):
-            if media := [key for key in fullest if normal(key) in MEDIA]:
+            if media := [key for key in fullest if normal(key) in REFUSED_MEDIA]:
                 raise refuse_media(f"the column `{media[0]}`")
             raise UnknownLayout
         self._check_not_messages(layout, first)
@@ -166,7 +177,7 @@ class SourceLayout:
         # Of two columns whose names differ only in case, one is read.
         respelt = {normal(theirs) for theirs in whole if theirs not in row}
         others = tuple(key for key in row if key not in whole and key not in filters and normal(key) not in respelt)
-        media = tuple(key for key in row if normal(key) in MEDIA and normal(key) not in self.ignored)
+        media = tuple(key for key in others if normal(key) in _MEDIA and normal(key) not in self.ignored)
         return RowLayout(layout.name, layout.columns, used, others, filters, media)
 
     def _layout_of(self, row: Values) -> RowLayout:
@@ -199,19 +210,20 @@ class SourceLayout:
         given = ([one for one in map(number, cell) if one is not None] for cell in lists if isinstance(cell, list))
         return all(scores == sorted(scores, reverse=True) for scores in given)
 
-    def read(self, row: Values) -> SourceRow:
+    def read(self, row: Values, find_image: FindImage = unread_image) -> SourceRow:
         """Whichever way a row says which answer won, its fields say it in `overall_preference` or `scores`."""
         check_shape(row)
         own = self._layout_of(row)
-        check_no_media((key, row[key]) for key in own.media)
         picked = own.pick(row)
+        if own.media:
+            _check_media(row, own, picked)
         winner = self._winner_of(own)
         if isinstance(winner, Winner):
             picked["votes"] = winner(row, picked)
             picked["overall_preference"] = majority(collections.Counter(picked["votes"]))
         elif winner and isinstance(structure(picked["completion"]), list):
             picked["scores"] = winner(picked)
-        return SourceRow(row, own, Fields(picked))
+        return SourceRow(row, own, Fields(picked, find_image))
 
     @functools.cached_property
     def is_rated_answers(self) -> bool:
@@ -235,6 +247,17 @@ class SourceLayout:
             for ours, theirs in named
             if not any(own.startswith(f"{normal(theirs)}.") for own in read)
         ]
+
+
+def _check_media(row: Values, layout: RowLayout, picked: Values) -> None:
+    """Beside the images that are read, `image_url` and the like only say where those came from."""
+    check_no_media((key, row[key]) for key in layout.media)
+    for key in layout.media:
+        if image_values(row[key]) and not (normal(key) in IMAGES and image_values(picked.get("images"))):
+            raise BrokenRow(
+                f"it has images in `{key}`, which this layout ({layout.name}) does not read. An image belongs to a "
+                f"prompt or to `messages`, in one column that all answers share. To go without, add `ignore: [{key}]`."
+            )
 
 
 def _typical_rows(rows: list[Values]) -> list[Values]:

@@ -1,5 +1,6 @@
 """A row of any text layout, under our column names, as a Conversation."""
 
+from dataclasses import replace
 from typing import Any
 
 from detalign.config.hyperparameters import RowKind
@@ -13,14 +14,26 @@ from detalign.data.conversation import (
     Turn,
     Unusable,
     common_length,
+    paragraphs,
 )
 from detalign.data.layouts.fields import TEMPLATED_PAIR, TEMPLATED_PLAIN, Fields, rating_field
+from detalign.data.layouts.images import place_images
 from detalign.data.layouts.messages.parts import read_parts
 from detalign.data.layouts.messages.tools import as_tools
 from detalign.data.layouts.messages.transcripts import is_transcript, templated_messages, transcript_messages
 from detalign.data.layouts.messages.turns import exchange_messages, is_messages
 from detalign.data.layouts.notation import decoded, structure
-from detalign.data.layouts.values import as_number, as_score, as_text, is_empty, listed, truth, verdict, word
+from detalign.data.layouts.values import (
+    as_number,
+    as_score,
+    as_text,
+    image_values,
+    is_empty,
+    listed,
+    truth,
+    verdict,
+    word,
+)
 
 NO_SCORE = "an answer has no score"
 
@@ -73,12 +86,15 @@ def read_prompt(layout: str, row: Fields) -> Conversation:
         if not turns:
             raise Unusable(BLANK_PROMPT)
         asked = _whole(turns, last_only=True) if turns[-1].role == "assistant" else Conversation(turns, [])
-    return _with_context(Conversation(asked.prompt, [], plain=asked.plain), row)
+    # An answer of several turns may hold some of the row's images.
+    answers = [answer for answer in asked.answers[:1] if len(answer) > 1]
+    return replace(_with_context(Conversation(asked.prompt, answers, plain=asked.plain), row), answers=[])
 
 
 def _with_context(conversation: Conversation, row: Fields) -> Conversation:
-    """Checks the prompt, and adds the row's tools and template settings."""
+    """Checks the prompt, and adds the row's images, tools and template settings."""
     limits.check_prompt(conversation.prompt)
+    place_images(conversation, row)
     if conversation.plain:
         row.skip("system", "input", "history", "answer_prefix")
     else:
@@ -142,12 +158,12 @@ def _with_system(row: Fields, turns: list[Turn]) -> list[Turn]:
     if isinstance(given, str) and given.lstrip().startswith(("[{'text'", '[{"text"', "{'role'", "{'parts'")):
         given = structure(given)
     if isinstance(given, dict) or is_messages(given):  # Vertex gives this message any role, or none
-        text = "\n\n".join(turn.text for turn in row.turns(given, "system", "`system`"))
+        parts = paragraphs(row.turns(given, "system", "`system`"))
     elif isinstance(given, list):
-        text = "".join(read_parts(given, "`system`", row.unread).parts)
+        parts = read_parts(given, "`system`", row.unread).parts
     else:
-        text = as_text(given, "`system`")
-    return [Turn("system", text), *turns]
+        parts = [as_text(given, "`system`")]
+    return [*row.with_own_images([Turn("system", parts)]), *turns]
 
 
 def _prompt(row: Fields) -> list[Turn]:
@@ -173,7 +189,10 @@ def _prompt(row: Fields) -> list[Turn]:
         row.skip("input")
     elif not is_empty(row.get("input")):
         prompt = "\n".join(filter(None, [as_text(prompt, "the prompt"), as_text(row["input"], "`input`")]))
-    return earlier + row.turns(prompt, "user", "the prompt")
+    asked = row.turns(prompt, "user", "the prompt")
+    if not (asked or earlier) and "prompt" in row and image_values(row.get("images")):
+        return [Turn("user", "")]  # the image is the whole question
+    return earlier + asked
 
 
 def _whole(turns: list[Turn], last_only: bool) -> Conversation:

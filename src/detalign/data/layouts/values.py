@@ -8,8 +8,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from detalign.data.conversation import BrokenRow
+from detalign.data.layouts.notation import structure
 
-MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
+IMAGES = ("images", "image", "image_url")
+"""The names of a column of images. The first that a row has is read."""
+REFUSED_MEDIA = ("video", "videos", "audio", "audios")
 
 NO_VALUE = ("", "n/a", "na", "nan", "none", "null", "-")
 
@@ -109,12 +112,18 @@ def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value] if value else []
 
 
+def image_values(cell: Any) -> list[Any]:
+    """What names each image in a cell of a column of images."""
+    cell = structure(cell)
+    return [] if is_empty(cell) or cell == {} else cell if isinstance(cell, list) else [cell]
+
+
 def check_no_media(columns: Iterable[tuple[str, Any]]) -> None:
-    """A column for images that is empty in this row does no harm."""
+    """A column for video or audio that is empty in this row does no harm."""
     for name, value in columns:
-        if normal(name) in MEDIA and not is_null(value) and value not in ("", [], "[]"):
+        if normal(name) in REFUSED_MEDIA and not is_null(value) and value not in ("", [], "[]"):
             raise refuse_media(f"the column `{name}`")
 
 
 def refuse_media(what: str) -> BrokenRow:
-    return BrokenRow(f"it has {what}. detalign trains on text only: remove images, video and audio from the data.")
+    return BrokenRow(f"it has {what}. detalign trains on text and images only: remove video and audio from the data.")

@@ -30,7 +30,11 @@ def _check_text(file: str, line: int, text: str) -> None:
 
 def text_lines(file: str, text: IO[str]) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(limits.ROW_SIZE + 1), ""), 1):
-        if len(line) > limits.ROW_SIZE:
+        most = limits.ROW_SIZE
+        if len(line) > most and limits.IMAGE_URL in line:
+            most = limits.ROW_WITH_IMAGES
+            line += "" if line.endswith("\n") else text.readline(most)
+        if len(line) > most:
             raise InputError(f"{file} line {number}: {limits.TOO_LARGE}")
         _check_text(file, number, line)
         yield line

@@ -15,13 +15,13 @@ from detalign.data.layouts.columns import listing
 from detalign.data.layouts.names import HELD_OUT_NAMES
 from detalign.data.read.formats import format_of, sheets_of
 from detalign.data.read.part import Part
-from detalign.data.read.repository import Splits, folder_splits, hub_splits
+from detalign.data.read.repository import Splits, folder_splits, hub_splits, is_image_file
 
 _IS_HELD_OUT = re.compile(rf"(^|[-_. ])({'|'.join(HELD_OUT_NAMES)})[-_. \d]", re.IGNORECASE)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _NOT_DATA = re.compile(
     r"(readme|licen[sc]e|notice|citation).*|(dataset_infos?|dataset_dict|state|config)\.json"
-    r"|.*\.(md|py|sh|ipynb|ya?ml|png|jpe?g|svg|gif|pdf|lock|metadata)",
+    r"|.*\.(md|py|sh|ipynb|ya?ml|svg|pdf|lock|metadata)",
     re.IGNORECASE,
 )
 
@@ -52,7 +52,7 @@ def locate(
                 raise InputError(f"Cannot read {file}. Check that it exists, and its permissions.")
         remarks = [f"held out for their names: {_names(splits[split], source)}"] * (found.is_glob and split == "test")
         title = source.path + (f" ({', '.join(details)})" if details else "")
-        return _with_sheet(Part(title, tuple(splits[split]), source, remarks=tuple(remarks)))
+        return _with_sheet(Part(title, tuple(splits[split]), source, remarks=tuple(remarks), cache=cache))
 
     named, limit = part(name), source.number_of_samples
     if source.ratio:
@@ -137,7 +137,7 @@ def _is_a_file(path: Path) -> bool:
 
 
 def _may_be_data(path: Path) -> bool:
-    return _is_a_file(path) and not _NOT_DATA.fullmatch(path.name)
+    return _is_a_file(path) and not _NOT_DATA.fullmatch(path.name) and not is_image_file(path.name)
 
 
 def _in_folder(source: Source, folder: Path) -> _Found:

@@ -1,7 +1,10 @@
 """One split of one source: its files, and those of their rows that the source asks for."""
 
+import functools
 import hashlib
 import itertools
+import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,6 +15,8 @@ from detalign.common.errors import InputError
 from detalign.common.files import hash_file, hash_value
 from detalign.config.sections import Source
 from detalign.data.conversation import BrokenRow
+from detalign.data.images.finding import ImageFinder
+from detalign.data.images.image import BadImage
 from detalign.data.layouts.annotations import flattened
 from detalign.data.layouts.columns import KNOWN, listing
 from detalign.data.layouts.notation import structure
@@ -19,6 +24,7 @@ from detalign.data.layouts.shapes import look_up
 from detalign.data.layouts.values import truth, word
 from detalign.data.read.formats import format_of, read_rows, stated_rows
 from detalign.data.read.rows import Row, location
+from detalign.runtime.storage.cache import Entry
 
 _HEAD_SIZE = 32_000_000
 
@@ -34,6 +40,15 @@ class Part:
     remarks: tuple[str, ...] = ()
     """For the report: which of the source's files are read for what."""
     warnings: tuple[str, ...] = ()
+    cache: Path | None = None
+    """Where images are kept that have to be fetched."""
+
+    @functools.cached_property
+    def image_finders(self) -> list[ImageFinder]:
+        """One for each file."""
+        source = self.source
+        downloads = Entry(self.cache, "images", hash_value(source.path)[:32]) if self.cache else None
+        return [ImageFinder(*_image_folders(source, file), source.fetch_images, downloads) for file in self.files]
 
     def location(self, place: Sequence[int]) -> str:
         """The file and line of a row, as messages show them, from its `place`."""
@@ -41,10 +56,10 @@ class Part:
 
     @contextmanager
     def naming(self, row: Row) -> Iterator[None]:
-        """Turns a BrokenRow into an error that names this row."""
+        """Turns a BrokenRow or a BadImage into an error that names this row."""
         try:
             yield
-        except BrokenRow as error:
+        except (BrokenRow, BadImage) as error:
             raise InputError(f"{self.location(row.place)}: {error}") from None
 
     def saved_rows(self, index: int) -> Iterator[Row]:
@@ -116,6 +131,17 @@ class Part:
         for row in self.rows():  # the files may be far larger than the sample
             digest.update(ascii([row, getattr(row.values, "__dict__", None)]).encode())  # with its votes
         return digest.hexdigest()
+
+
+def _image_folders(source: Source, file: str) -> tuple[str, str]:
+    """Where the file's relative paths start, and the folder that they may not leave."""
+    if source.image_root:
+        return (os.path.abspath(Path(source.image_root).expanduser()),) * 2  # noqa: PTH100 (it resolves no link)
+    if "://" in file:
+        repository = re.match(r"[^@]*@[^/]*", file)
+        return file.rpartition("/")[0], repository[0] if repository else file.rpartition("/")[0]
+    start, dataset = Path(os.path.abspath(file)).parent, Path(source.path).expanduser().resolve()  # noqa: PTH100
+    return str(start), str(dataset if start.is_relative_to(dataset) else start)
 
 
 def _matches(cell: Any, wanted: list[Any]) -> bool:

@@ -18,13 +18,22 @@ from detalign.runtime.outages import input_error
 Splits = dict[str, list[str]]
 
 
+def is_image_file(name: str) -> bool:
+    return name.lower().endswith((".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jp2"))
+
+
 def folder_splits(source: Source, folder: Path) -> Splits:
     folder = folder.resolve()
-    if not glob.has_magic(str(folder)):
+    has_images = any(is_image_file(name) for _, _, names in os.walk(folder, followlinks=True) for name in names)
+    if not (glob.has_magic(str(folder)) or has_images):
         return _splits(source, str(folder))
-    with tempfile.TemporaryDirectory() as aside:  # `datasets` would take the folder's name for a pattern
+    # `datasets` would take the folder's name for a pattern, or the images for the rows.
+    with tempfile.TemporaryDirectory() as aside:
         link = Path(aside).resolve() / "data"
-        shutil.copytree(folder, link, copy_function=os.symlink)  # it would resolve a link to the folder
+        # It would resolve a link to the folder.
+        shutil.copytree(
+            folder, link, ignore=lambda _, names: set(filter(is_image_file, names)), copy_function=os.symlink
+        )
         splits = _splits(source, str(link))
     return {name: [file.replace(str(link), str(folder), 1) for file in files] for name, files in splits.items()}
 
@@ -64,7 +73,10 @@ def _splits(source: Source, name: str, commit: str | None = None) -> Splits:
         raise input_error(error, f"the dataset {source.path} from the Hub", message) from None
     if not (files := builder.config.data_files or _loaded_before(builder)):
         raise InputError(f"Cannot list the files of {source.path}. Check the connection, or download it to a folder.")
-    return {str(split): list(map(str, names)) for split, names in files.items()}
+    return {
+        str(split): [str(one) for one in names if not is_image_file(one)] or list(map(str, names))
+        for split, names in files.items()
+    }
 
 
 def _builder(name: str, subset: str | None, commit: str | None) -> Any:

@@ -4,16 +4,21 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from rich.text import Text
 
 from detalign.common.terminal import results, visible
+from detalign.data.images.ids import readable
+from detalign.data.images.image import Image
 from detalign.data.report.sources import account_lines
 from detalign.data.report.summary import DataReport, counted
+from detalign.data.store.images import images_of
 from detalign.methods.records import Example
 
 _BAR = 30
 _ROWS_SHOWN = 5
 _LONGEST_PIECE = 600
+_THUMBNAIL = 32
 
 
 def _marks() -> tuple[str, str, str]:
@@ -58,6 +63,8 @@ def show_report(report: DataReport) -> Iterator[Text]:
     if report.longer_wins is not None:
         best = max(report.longer_wins, 1 - report.longer_wins)
         yield _line(f"  The longer answer wins {report.longer_wins:.0%} of the pairs; length alone scores {best:.0%}.")
+    if report.images:
+        yield _line(f"  {report.image_sentence()}")
     if report.desirable is not None:
         yield _line(f"  Labelled desirable: {report.desirable:,}.")
 
@@ -102,17 +109,29 @@ def show_examples(examples: Sequence[Example], tokenizer: Any, reward: bool) -> 
     for example in examples:
         label = {None: "", True: ", desirable", False: ", undesirable"}[example.label]
         yield _line(f"\n{example.origin}{label}", "cyan")
-        text = _line(_shortened(tokenizer.decode(example.prompt.tolist())), "dim")
+        for image in images_of(example):
+            yield from _thumbnail(image.image)
+        text = _line(_shortened(readable(example.prompt, tokenizer)), "dim")
         for name, answer in zip(("chosen", "rejected"), example.answers, strict=False):
             if len(example.answers) == 2:
                 text = Text.assemble(text, "\n", (f"{name}: ", "bold"))
             colour = "red" if name == "rejected" or example.label is False else "green"
-            tokens = zip(answer.weights.tolist(), answer.ids.tolist(), strict=True)
-            for weight, run in itertools.groupby(tokens, key=lambda token: token[0]):
-                said = visible(_shortened(tokenizer.decode([token for _, token in run])))
+            edges = [0, *np.flatnonzero(np.diff(answer.weights)) + 1, len(answer.ids)]
+            for start, end in itertools.pairwise(edges):
+                weight, said = answer.weights[start], visible(_shortened(readable(answer.ids[start:end], tokenizer)))
                 marked = said.join(_marks()[1:]) + (f"(weight {weight:g})" if weight != 1 else "")
                 text = Text.assemble(text, (marked, colour) if weight else (said, "dim"))
         yield text
+
+
+def _thumbnail(image: Image) -> Iterator[Text]:
+    """In a terminal with colours, each character draws two pixels, one above the other."""
+    width, height = image.decode().size
+    yield _line(f"Shown: {image.name}, {width:,} by {height:,} pixels", "dim")
+    if results.color_system and results.encoding.startswith("utf"):
+        colours = [[f"rgb({r},{g},{b})" for r, g, b in row] for row in np.asarray(image.decode(_THUMBNAIL)).tolist()]
+        for above, below in zip(colours[::2], colours[1::2], strict=False):
+            yield Text.assemble(*(("▀", f"{upper} on {lower}") for upper, lower in zip(above, below, strict=True)))
 
 
 def _shortened(text: str) -> str:

@@ -16,6 +16,8 @@ from detalign.data.tokenize.token_rows import write_token_row
 def write_dump(path: Path, splits: list[SourceSplit], kind: RowKind) -> None:
     if kind == "prompts":
         raise InputError("With `on_policy` there are no answers to dump until training samples them. Leave out --dump.")
+    if any(split.stored.images_read_by for split in splits):
+        raise InputError("The data has images, and rows of token ids cannot hold those. Leave out --dump.")
     with path.open("w") as file:
         file.writelines(json.dumps(row) + "\n" for row in _rows(splits, kind))
 

@@ -38,9 +38,18 @@ class DataReport:
     tokens: dict[str, int]
     """For one epoch of training: those that are trained, and those computed in each layout."""
     warnings: list[str]
+    images: dict[str, int] | None = None
+    """How many `examples` have any, how many `distinct` ones there are, and the `median` and `most` tokens of one."""
 
     def as_json(self) -> dict[str, Any]:
-        return {"format": 1} | asdict(self)
+        return {"format": 1} | {key: value for key, value in asdict(self).items() if value or key != "images"}
+
+    def image_sentence(self) -> str:
+        assert self.images
+        return (
+            f"{counted(self.images['distinct'], 'different image')} in {counted(self.images['examples'], 'example')}. "
+            f"An image takes a median of {self.images['median']:,} tokens, and at most {self.images['most']:,}."
+        )
 
     def summary(self) -> str:
         rows = f"the first {self.rows_read:,} rows of a stream" if self.streaming else counted(self.rows_read, "row")
@@ -49,6 +58,8 @@ class DataReport:
             f"{sum(self.dropped.values()):,} dropped."
         ]
         lines += counted_lines(self.dropped, self.dropped_rows, "dropped ")
+        if self.images:
+            lines.append(f"  {self.image_sentence()}")
         if self.cut["prompts"] or self.cut["answers"]:
             lines.append(f"  {self.truncation_sentence()}")
         if self.longer_wins is not None:
@@ -140,7 +151,18 @@ def build_report(
         desirable=int((labels == 1).sum()) if recipe.kind == "unpaired" else None,
         tokens=_tokens(splits, batch_size),
         warnings=warnings,
+        images=_images(kept),
     )
+
+
+def _images(splits: list[SourceSplit]) -> dict[str, int] | None:
+    records = np.concatenate([split.stored.images.records for split in splits])
+    records = records[records["count"] > 0]
+    if not len(records):
+        return None
+    tokens = records["count"][np.unique(records["sha256"], return_index=True)[1]]
+    examples = int(np.count_nonzero(column(splits, "train", "images")))
+    return {"examples": examples, "distinct": len(tokens), "median": int(np.median(tokens)), "most": int(tokens.max())}
 
 
 def _distinct(split: SourceSplit) -> Any:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import datetime
+import functools
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,8 +18,11 @@ from detalign.config.hyperparameters import cache_folder
 from detalign.config.sections import Source
 from detalign.data.conversation import Turn, Unusable
 from detalign.data.identity import prefix_identity
+from detalign.data.images.finding import ImageFinder, is_url, unwrapped
+from detalign.data.images.image import Image
 from detalign.data.layouts.columns import check_renamed, listing, prompt_layout
-from detalign.data.layouts.fields import Fields
+from detalign.data.layouts.fields import Fields, FindImage, unread_image
+from detalign.data.layouts.images import with_images_as
 from detalign.data.layouts.source import FOR_LAYOUT
 from detalign.data.layouts.text import read_prompt
 from detalign.data.layouts.values import as_text, check_no_media
@@ -56,7 +60,10 @@ def set_aside(source: Source, train: Path, test: Path, fraction: float, overwrit
         chosen = set(lowest_prompts(prompts, round(fraction * len(prompts))))
         with kept.draft.open("wb") as rest, aside.draft.open("wb") as fresh:
             for row, key in zip(_rows(part), keys, strict=True):
-                (fresh if key in chosen else rest).write(_line(row.values))
+                file, path = (fresh, test) if key in chosen else (rest, train)
+                with part.naming(row):
+                    named = functools.partial(_image_named_in, real_path(path).parent, part.image_finders[row.file])
+                    file.write(_line(with_images_as(row.values, source.columns, named)))
     for output in (train, test):
         record_judges(output, {judge for file in part.files for judge in judges_of(file)})
     if without_prompt := keys.count(None):
@@ -70,6 +77,15 @@ def set_aside(source: Source, train: Path, test: Path, fraction: float, overwrit
 
 def _rows(part: Part) -> Iterator[Row]:
     return (row for index in range(len(part.files)) for row in part.saved_rows(index))
+
+
+def _image_named_in(folder: Path, finder: ImageFinder, value: Any) -> str:
+    """So that a file in that folder finds it."""
+    return str(given) if is_url(given := unwrapped(value)) else finder(value).reference(folder)
+
+
+def _image_unless_on_the_web(finder: ImageFinder, value: Any) -> Image:
+    return unread_image(given) if is_url(given := unwrapped(value)) else finder(value)
 
 
 def _line(row: dict[str, Any]) -> bytes:
@@ -86,7 +102,8 @@ def _keys(part: Part) -> list[bytes | None]:
     wholes: list[bytes | None] = []
     for row in _rows(part):
         with part.naming(row):
-            asked = _asked(part.flattened(row).values, part.source.columns)
+            find_image = functools.partial(_image_unless_on_the_web, part.image_finders[row.file])
+            asked = _asked(part.flattened(row).values, part.source.columns, find_image)
         for keys, turns in ((openings, asked[:1]), (wholes, asked)):
             keys.append(hashlib.blake2b(ascii(turns).encode(), digest_size=12).digest() if asked else None)
     if not (counts := collections.Counter(filter(None, openings))):
@@ -101,13 +118,13 @@ def _keys(part: Part) -> list[bytes | None]:
     return keys
 
 
-def _asked(row: dict[str, Any], renamed: dict[str, str]) -> list[str]:
+def _asked(row: dict[str, Any], renamed: dict[str, str], find_image: FindImage) -> list[str]:
     """The user's turns, whatever their case and spacing. Empty if the row has no prompt."""
     check_shape(row)
     check_no_media(row.items())
     if not (layout := prompt_layout(row, renamed)):
         return []
-    fields = Fields(layout.pick(row))
+    fields = Fields(layout.pick(row), find_image)
     for ours, value in fields.items():
         if isinstance(value, datetime.date | datetime.time):  # what a spreadsheet made of a text, such as 1/2
             as_text(value, f"`{layout.columns.get(ours, ours)}`")
@@ -126,7 +143,8 @@ def _asked(row: dict[str, Any], renamed: dict[str, str]) -> list[str]:
 def _prompt(layout: str, fields: Fields) -> list[Turn] | None:
     """A pair that lacks an answer still has its prompt, in a column or in the other answer."""
     sides = [side for side in ("chosen", "rejected", "first", "second") if side in fields and "pairs" in layout]
-    tries = [(layout, fields), *((layout, Fields(fields | dict.fromkeys(sides, fields[side]))) for side in sides)]
+    alone = (Fields(fields | dict.fromkeys(sides, fields[side]), fields.find_image) for side in sides)
+    tries = [(layout, row) for row in (fields, *alone)]
     for name, row in [*tries, ("prompt and answer", fields)]:
         with contextlib.suppress(Unusable):
             return read_prompt(name, row).prompt

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
 from importlib.metadata import version
@@ -16,10 +16,13 @@ from detalign.common.terminal import notice
 from detalign.data.account.counts import RowCounts
 from detalign.data.account.facts import Account
 from detalign.data.examples import digest_of
+from detalign.data.images.image import Image
+from detalign.data.images.processor import processor_of
 from detalign.data.question_keys import QUESTION, questions_in
 from detalign.data.read.part import Part
 from detalign.data.read.rows import Row
 from detalign.data.reader import Reader
+from detalign.data.store.images import IMAGE, RECORDS, SOURCES, ImageWriter, images_of
 from detalign.data.store.parallel import ordered_map
 from detalign.data.store.stored import ANSWER, PROMPT, StoredExamples
 from detalign.data.tokenize.encoding import Encoder, Recipe
@@ -46,9 +49,27 @@ class Store:
     def get(self, part: Part, streamed: bool = False) -> StoredExamples:
         """The rows of a `streamed` part are read each alone, as its stream will read them."""
         key = hash_value([self._key, _code_key(), part.content_key(), part.source.cache_key(), streamed])
-        entry = Entry(self._root, "data", key[:32])
-        folder = entry.get_or_build(lambda folder: _build(Reader(part, self.encoder), folder, streamed))
-        return StoredExamples(part, folder)
+        processor, built = processor_of(self._tokenizer), []
+
+        def images_read_by() -> str:
+            finders = [(finder.start, finder.top, finder.may_fetch) for finder in part.image_finders]
+            return hash_value([finders, processor.fingerprint, processor.offers_template])
+
+        def build(folder: Path) -> dict[str, Any]:
+            built.append(folder)
+            return _build(Reader(part, self.encoder), folder, streamed, images_read_by)
+
+        # Only an entry knows whether the rows have images, and which. If those differ now, it leads to another entry.
+        while True:
+            stored = StoredExamples(part, Entry(self._root, "data", key[:32]).get_or_build(build), processor)
+            if built or not stored.images_read_by:
+                return stored
+            if stored.images_read_by != images_read_by():
+                key = hash_value([key, images_read_by()])
+            elif changed := stored.images.changed():
+                key = hash_value([key, changed])
+            else:
+                return stored
 
 
 @functools.cache
@@ -63,11 +84,14 @@ def _encode_chunk(reader: Reader, groups: list[tuple[int, list[Row]]]) -> tuple[
     answers: list[tuple[Any, ...]] = []
     ids, weights = [np.empty(0, np.int32)], [np.empty(0, np.float32)]
     ids_at, weights_at, questions = 0, 0, []
+    images: list[tuple[Image, int, int]] = []
     for ordinal, rows in groups:
         outcome, mark, group = reader.read(*rows, account=found)
         questions += questions_in(outcome)
+        of_row, first_image = outcome.conversation.images if outcome.conversation else [], len(images)
         for encoded in outcome.stored:
             example, count = encoded.example, len(encoded.example.answers)
+            own = [(one.image, one.placeholder, one.count) for one in images_of(example)] if of_row else []
             prompts.append(
                 (
                     ids_at,
@@ -82,8 +106,11 @@ def _encode_chunk(reader: Reader, groups: list[tuple[int, list[Row]]]) -> tuple[
                     rows[0].place,
                     outcome.prompt_key,
                     digest_of(example) if count <= 2 else b"",
+                    len(images),
+                    len(own),
                 )
             )
+            images += own
             ids.append(example.prompt)
             ids_at += len(example.prompt)
             ranks = [(0, 0, True)] * count if encoded.ranks is None else encoded.ranks.tolist()
@@ -97,8 +124,11 @@ def _encode_chunk(reader: Reader, groups: list[tuple[int, list[Row]]]) -> tuple[
                 if uneven:
                     weights.append(answer.weights)
                     weights_at += length
-    arrays = {"prompts": np.array(prompts, PROMPT), "answers": np.array(answers, ANSWER)}
-    arrays["questions"] = np.array(questions, QUESTION)
+        if of_row:  # with other images, a row that is dropped or cut might not be
+            stored = {image.path for image, _, _ in images[first_image:]}
+            images += [(image, 0, 0) for image in of_row if image.path not in stored]
+    arrays: dict[str, Any] = {"prompts": np.array(prompts, PROMPT), "answers": np.array(answers, ANSWER)}
+    arrays |= {"questions": np.array(questions, QUESTION), RECORDS: images}
     return arrays | {"ids": np.concatenate(ids), "weights": np.concatenate(weights)}, found
 
 
@@ -114,7 +144,7 @@ def _chunks(groups: Iterable[list[Row]]) -> Iterator[list[tuple[int, list[Row]]]
         yield chunk
 
 
-def _build(reader: Reader, folder: Path, streamed: bool) -> dict[str, Any]:
+def _build(reader: Reader, folder: Path, streamed: bool, images_read_by: Callable[[], str]) -> dict[str, Any]:
     found, filtered, last_notice = Account(), RowCounts(), time.monotonic()
     if streamed:
         reader.check_streamable()
@@ -122,21 +152,26 @@ def _build(reader: Reader, folder: Path, streamed: bool) -> dict[str, Any]:
     chunks = _chunks(([row] for row in rows) if streamed else reader.grouped(rows))
     with ExitStack() as stack:
         names = ("prompts", "answers", "ids", "weights", "questions")
-        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in names}
+        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in (*names, RECORDS, SOURCES)}
+        images = ImageWriter(files[RECORDS], files[SOURCES])
         for arrays, more in ordered_map(functools.partial(_encode_chunk, reader), chunks):
             prompts, answers = arrays["prompts"], arrays["answers"]
             prompts["answers_at"] += files["answers"].tell() // ANSWER.itemsize
             for records in (prompts, answers):
                 records["ids_at"] += files["ids"].tell() // 4
             answers["weights_at"][answers["weights_at"] >= 0] += files["weights"].tell() // 4
-            for name, file in files.items():
-                file.write(arrays[name].tobytes())
+            prompts["images_at"] += files[RECORDS].tell() // IMAGE.itemsize
+            for name in names:
+                files[name].write(arrays[name].tobytes())
+            for image in arrays[RECORDS]:
+                images.add(*image)
             found.merge(more)
             if time.monotonic() - last_notice > _SECONDS_BETWEEN_NOTICES:
                 notice(f"Tokenizing {reader.part.name}: {found.rows:,} rows so far.")
                 last_notice = time.monotonic()
     found.merge(Account(filtered.counts.get(FILTERED, 0), filtered))
     facts = {"rows_read": found.rows, "layout": found.facts(reader.layout), "tally": found.tally}
+    facts["images_read_by"] = images_read_by() if (folder / f"{RECORDS}.bin").stat().st_size else None
     facts |= {"unread": [asdict(seen) for seen in found.unread.seen.values()]}
     write_json(folder / "facts.json", facts | {"dropped": asdict(found.dropped), "notes": asdict(found.notes)})
     return {"source": reader.part.name, "rows": found.rows}

@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -25,6 +26,8 @@ def _start_worker(work: Callable[[Any], Any], parent: int) -> None:
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if torch := sys.modules.get("torch"):  # which resizes images; its threads do not survive a fork
+        torch.set_num_threads(1)
 
     def end_with_parent() -> None:
         # An orphan would wait for work for ever, and could keep the cache's lock that it inherited.

@@ -15,8 +15,11 @@ from detalign.common.files import read_json
 from detalign.data.account.counts import RowCounts
 from detalign.data.account.unread import Seen
 from detalign.data.examples import DIGEST_SIZE, digest_of
+from detalign.data.images.ids import TokenizedImage, with_images
+from detalign.data.images.processor import Processor
 from detalign.data.question_keys import QUESTION
 from detalign.data.read.part import Part
+from detalign.data.store.images import IMAGE, RECORDS, StoredImages
 from detalign.data.tokenize.ranking import RANK, pairs_of
 from detalign.methods.records import Answer, Example
 
@@ -34,6 +37,8 @@ PROMPT = np.dtype(
         ("location", "i8", 3),  # file, line, row
         ("prompt_key", "u8"),
         ("digest", f"V{DIGEST_SIZE}"),  # of its example, where it has only one
+        ("images_at", "i8"),
+        ("images", "i4"),
     ]
 )
 ANSWER = np.dtype(
@@ -50,15 +55,17 @@ ANSWER = np.dtype(
 
 
 class StoredExamples:
-    def __init__(self, part: Part, folder: Path) -> None:
+    def __init__(self, part: Part, folder: Path, processor: Processor) -> None:
         self.part, self.key = part, folder.name
         self._prompts, self._answers = _mapped(folder / "prompts.bin", PROMPT), _mapped(folder / "answers.bin", ANSWER)
         self.questions = _mapped(folder / "questions.bin", QUESTION)
         self._ids = _mapped(folder / "ids.bin", np.int32)
         self._weights = _mapped(folder / "weights.bin", np.float32)
+        self.images = StoredImages(_mapped(folder / f"{RECORDS}.bin", IMAGE), folder, processor)
         self._prompt_of, self._sides = self._examples()
         facts = read_json(folder / "facts.json")
         self.rows_read: int = facts["rows_read"]
+        self.images_read_by: str | None = facts["images_read_by"]
         self.layout: dict[str, Any] = facts["layout"]
         self.tally = collections.Counter[str](facts["tally"])
         self.unread = [Seen(**seen | {"first": self.part.location(seen["first"])}) for seen in facts["unread"]]
@@ -122,15 +129,17 @@ class StoredExamples:
         """A prompt with some of its answers, or all."""
         record = self._prompts[owner]
         at, first = int(record["ids_at"]), int(record["answers_at"])
-        answers = tuple(self._answer(first + side) for side in (range(record["answers"]) if sides is None else sides))
+        images = self.images.get(int(record["images_at"]), int(record["images"])) if record["images"] else []
+        sides = range(record["answers"]) if sides is None else sides
+        answers = tuple(self._answer(first + side, images) for side in sides)
         label = None if record["label"] < 0 else bool(record["label"])
-        prompt = self._ids[at : at + int(record["length"])].copy()
+        prompt = with_images(self._ids[at : at + int(record["length"])].copy(), images)
         return Example(prompt, answers, self.part.location(record["location"].tolist()), label, float(record["margin"]))
 
-    def _answer(self, index: int) -> Answer:
+    def _answer(self, index: int, images: list[TokenizedImage]) -> Answer:
         at, weights_at, length, *_ = self._answers[index].tolist()
         weights = np.ones(length, np.float32) if weights_at < 0 else self._weights[weights_at : weights_at + length]
-        return Answer(self._ids[at : at + length].copy(), weights.copy())
+        return Answer(with_images(self._ids[at : at + length].copy(), images), weights.copy())
 
 
 def _mapped(path: Path, dtype: Any) -> Any:

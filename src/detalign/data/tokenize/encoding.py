@@ -1,5 +1,7 @@
 """One row as examples: read, rendered, tokenized and truncated."""
 
+import copy
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,8 +10,10 @@ import numpy as np
 
 from detalign.common.errors import InputError
 from detalign.config.hyperparameters import Hyperparameters, RowKind
-from detalign.data.conversation import Conversation, Turn, Unusable
+from detalign.data.conversation import BrokenRow, Conversation, Turn, Unusable, images_of_turns
 from detalign.data.identity import key_of, prefix_identity, prompt_key
+from detalign.data.images.ids import untrained_in_images
+from detalign.data.images.processor import processor_of
 from detalign.data.layouts.fields import Fields
 from detalign.data.layouts.text import read_conversation, read_prompt
 from detalign.data.tokenize.outcome import EncodedExample, RowOutcome
@@ -52,13 +56,30 @@ class Recipe:
 
 class Encoder:
     def __init__(self, tokenizer: Any, recipe: Recipe) -> None:
-        self.recipe = recipe
+        self.recipe, self._tokenizer = recipe, tokenizer
         self.template = ChatTemplate(tokenizer, recipe.day)
         self._tidier, self._sequences = Tidier(tokenizer, self.template), Sequences(tokenizer)
         text = self._sequences.text
         self._bos, self._eos, self._vocabulary = tokenizer.bos_token_id, tokenizer.eos_token_id, len(tokenizer)
         self._writes_bos = text.encode(self.template.sample())[:1] == [self._bos]
         self._end_ids = {self._eos, *text.encode(self.template.end_of_turn)[-1:]}
+
+    @functools.cached_property
+    def for_images(self) -> "Encoder":
+        """Itself, unless the model has another chat template for images. Older ones keep that with the processor."""
+        if self.template.shows_images:
+            return self
+        processor, tokenizer = processor_of(self._tokenizer), copy.copy(self._tokenizer)
+        tokenizer.chat_template = processor.loaded.chat_template if processor.offers_template else None
+        if tokenizer.chat_template and (other := Encoder(tokenizer, self.recipe)).template.shows_images:
+            return other
+        raise BrokenRow(
+            "it has an image, which the chat template would leave out. "
+            "Set `chat_template` to a Jinja file that renders parts of type `image`."
+        )
+
+    def _for(self, conversation: Conversation) -> "Encoder":
+        return self.for_images if conversation.images else self
 
     def encode(self, layout: str, row: dict[str, Any], selection: Selection = ALL) -> RowOutcome:
         """Raises BrokenRow. A row that is merely unusable gives an outcome that says why."""
@@ -91,6 +112,8 @@ class Encoder:
 
     def _prompt(self, conversation: Conversation, answer_tokens: int, notes: set[str]) -> tuple[int, Ids]:
         """Its length before the limits, and its ids."""
+        if (other := self._for(conversation)) is not self:
+            return other._prompt(conversation, answer_tokens, notes)  # noqa: SLF001
         turns = self._tidier.prompt(conversation, notes)
         self.template.check_tools(conversation)
         truncator = self._truncator(conversation, notes, self._sequences.answers)
@@ -116,6 +139,8 @@ class Encoder:
 
         Raises Unusable if the model cannot hold them.
         """
+        if (other := self._for(conversation)) is not self:
+            return other.encode_scored(conversation, answer)
         prompt, answers = self._tidier.prompt(conversation, set()), [[Turn("assistant", answer)]]
         truncator = self._truncator(conversation, set(), self._sequences.scored)
         ids, encoded = truncator.fit(prompt, answers, truncator.encode(prompt, answers), closed=True)
@@ -123,6 +148,8 @@ class Encoder:
 
     def answer_text(self, conversation: Conversation, answer: Turn) -> str:
         """What training would teach a model to write for this answer, before any limit."""
+        if (other := self._for(conversation)) is not self:
+            return other.answer_text(conversation, answer)
         renderer = Renderer(self.template, conversation, set())
         prompt = self._tidier.without_refused_system(self._tidier.prompt(conversation, set()), set(), opens=True)
         [turn] = self._tidier.turns([answer], conversation, set())
@@ -134,15 +161,27 @@ class Encoder:
         notes: set[str],
         sequences: Callable[[Renderer, list[Turn], list[list[Turn]]], Encoded],
     ) -> Truncator:
-        renderer = Renderer(self.template, conversation, notes)
+        renderer, has_images = Renderer(self.template, conversation, notes), bool(conversation.images)
 
         def encode(prompt: list[Turn], answers: list[list[Turn]]) -> Encoded:
             if conversation.plain:
                 return self._sequences.plain(prompt, answers)
             # Only now, so that a system turn's text is not dropped with the oldest user turn.
-            return sequences(renderer, self._tidier.without_refused_system(prompt, notes, opens=True), answers)
+            encoded = sequences(renderer, self._tidier.without_refused_system(prompt, notes, opens=True), answers)
+            return self._with_images(encoded, prompt, answers) if has_images else encoded
 
         return Truncator(self.recipe.limits, self._sequences.text, encode)
+
+    def _with_images(self, encoded: Encoded, prompt: list[Turn], answers: list[list[Turn]]) -> Encoded:
+        """An answer of several turns may hold images too."""
+        (ids, plain), processor, marked = encoded, processor_of(self._tokenizer), []
+        wholes = [np.concatenate([ids, answer.ids]) for answer in plain] or [ids]
+        for whole, turns in zip(wholes, answers or [[]], strict=True):
+            marked.append(processor.marked(whole, images) if (images := images_of_turns(prompt + turns)) else whole)
+        tails = [whole[len(ids) :] for whole in marked]
+        return marked[0][: len(ids)], [
+            Answer(tail, untrained_in_images(tail, answer.weights)) for tail, answer in zip(tails, plain, strict=False)
+        ]
 
     def _whole_and_fitted(
         self, conversation: Conversation, prompt: list[Turn], answers: list[list[Turn]], notes: set[str]
@@ -187,6 +226,8 @@ class Encoder:
         ]
 
     def _conversation(self, conversation: Conversation, outcome: RowOutcome, selection: Selection) -> None:
+        if (other := self._for(conversation)) is not self:
+            return other._conversation(conversation, outcome, selection)  # noqa: SLF001
         kind, notes = self.recipe.kind, outcome.notes
         asked = prefix_identity(conversation.prompt or conversation.answers[0])
         outcome.prompt_key = key_of(asked)
@@ -228,7 +269,7 @@ class Encoder:
 def _with_prompt_trained(encoded: EncodedExample) -> EncodedExample:
     """For `train_on: all`. After truncation, only the first token counts as the prompt."""
     prompt, (answer,), moved = encoded.example.prompt, encoded.example.answers, len(encoded.example.prompt) - 1
-    weights = np.concatenate([np.ones(moved, np.float32), answer.weights])
+    weights = np.concatenate([untrained_in_images(prompt, np.ones(moved + 1, np.float32))[1:], answer.weights])
     example = Example(prompt[:1], (Answer(np.concatenate([prompt[1:], answer.ids]), weights),))
     return EncodedExample(
         example, [encoded.untruncated[0] - moved, encoded.untruncated[1] + moved], encoded.answer_keys

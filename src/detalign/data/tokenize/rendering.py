@@ -12,7 +12,8 @@ from jinja2.runtime import Context
 
 from detalign.common import private_api
 from detalign.common.errors import InputError
-from detalign.data.conversation import BrokenRow, Conversation, Turn, Unusable
+from detalign.data.conversation import BrokenRow, Conversation, ImageSlot, Turn, Unusable, images_of_turns
+from detalign.data.images.processor import processor_of
 
 # Made-up conversations, by which we learn what a template does.
 SYSTEM, USER, LATER = Turn("system", "Zq0system"), Turn("user", "Zq1user"), Turn("user", "Zq3later")
@@ -80,6 +81,38 @@ class TemplateRunner:
 
     def render(self, turns: Sequence[Turn], conversation: Conversation, asking: bool = False) -> str:
         """`asking` adds the generation prompt. Of `conversation` only the tools and the settings are read."""
+        text = self._text(turns, conversation, asking)
+        for turn in turns:
+            if not turn.is_text:
+                return self._with_images(text, turns)
+        return text
+
+    def _with_images(self, text: str, turns: Sequence[Turn]) -> str:
+        """As the processor would tokenize it: with each image's tokens in place of the template's marker."""
+        processor, images = processor_of(self._tokenizer), images_of_turns(turns)
+        marker, expansions = processor.loaded.image_token, list(map(processor.expansion, images))
+        last = max(index for index, turn in enumerate(turns) if not turn.is_text)
+        for token in (marker, self._tokenizer.convert_ids_to_tokens(expansions[0].placeholder)):
+            if any(token in turn.text or token in str(turn.extra) for turn in turns[: last + 1]):
+                raise BrokenRow(f"beside its images, its text has {token}, which stands for one more. Remove that.")
+        first, *rest = text.split(marker, len(images))
+        if len(rest) < len(images):
+            raise BrokenRow(
+                f"the chat template shows {len(rest)} of its {len(images)} image(s). Put them into a user's turn, or "
+                "set `chat_template` to a Jinja file that renders parts of type `image`."
+            )
+        return first + "".join(expansion.text + after for expansion, after in zip(expansions, rest, strict=True))
+
+    @functools.cached_property
+    def shows_images(self) -> bool:
+        """It refuses a model that cannot see."""
+        marker = processor_of(self._tokenizer).loaded.image_token
+        try:
+            return marker in self._text([Turn("user", [ImageSlot(), USER.text])], BARE, asking=True)
+        except Unusable:
+            return False
+
+    def _text(self, turns: Sequence[Turn], conversation: Conversation, asking: bool) -> str:
         try:
             simple = not (conversation.tools or conversation.template_settings or any(turn.extra for turn in turns))
             if simple and self._direct:
@@ -116,7 +149,7 @@ class TemplateRunner:
         dialect, messages = self._dialect, []
         unanswered: list[dict[str, Any]] = []
         for index, turn in enumerate(turns):
-            content = [{"type": "text", "text": part} for part in turn.parts] if dialect.parts else turn.text
+            content = turn.content_parts if dialect.parts else turn.content
             message = {"role": turn.role, "content": content, **turn.extra}
             if calls := turn.extra.get("tool_calls"):
                 message["tool_calls"] = [self._call(call, f"call{index:03}{n:02}") for n, call in enumerate(calls)]

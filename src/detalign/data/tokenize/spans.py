@@ -144,9 +144,12 @@ class Renderer:
     def _edge(self, turns: list[Turn], index: int, text: str, side: int, asking: bool = True) -> int:
         """Where the words of turn `index` start (side 0) or end (side 1) in `text`, the rendering of `turns`."""
         parts = list(turns[index].parts)
-        outer = parts[-side]
+        if not (texts := {number: part for number, part in enumerate(parts) if isinstance(part, str)}):
+            texts[len(parts)] = ""
+            parts.append("")
+        number, outer = list(texts.items())[-side]
         at = len(outer.rstrip()) if side else len(outer) - len(outer.lstrip())
-        parts[-side] = outer[:at] + _MARK + outer[at:]
+        parts[number] = outer[:at] + _MARK + outer[at:]
         marked = replace(turns[index], parts=parts)
         before, found, after = self.render([*turns[:index], marked, *turns[index + 1 :]], asking).partition(_MARK)
         if not found or before + after != text:

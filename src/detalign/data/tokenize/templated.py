@@ -36,7 +36,7 @@ class TemplatedPrompts:
 
     def without_own_system_text(self, turns: list[Turn]) -> list[Turn]:
         """For turns that were recovered from rendered text: takes out the lines that the template would write again."""
-        if turns[0].role != "system":
+        if turns[0].role != "system" or not turns[0].is_text:
             return turns
         text = turns[0].text
         if {"role": "system", "content": text} in (templated_messages(self._alone) or ()):

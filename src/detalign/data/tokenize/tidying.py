@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from detalign.data.conversation import BrokenRow, ContentPart, Conversation, Turn, Unusable
+from detalign.data.conversation import BrokenRow, Conversation, Turn, Unusable, paragraphs
 from detalign.data.layouts.messages.turns import is_messages
 from detalign.data.layouts.notation import structure
 from detalign.data.tokenize.template import ChatTemplate
@@ -65,17 +65,13 @@ class Tidier:
             is_taken = self._template.takes_system if opens and not index else self._template.takes_late_system
             if turn.role == "system" and not is_taken:
                 notes.add(JOINED_SYSTEM)
-                waiting += [turn] if turn.text.strip() else []
+                waiting += [turn] if not turn.is_blank else []
             elif waiting and turn.role == "user":
-                kept.append(replace(turn, parts=_paragraphs([*waiting, turn])))
+                kept.append(replace(turn, parts=paragraphs([*waiting, turn])))
                 waiting = []
             else:
                 kept.append(turn)
         if waiting:
             last = [kept.pop()] if kept and kept[-1].role == "user" else []
-            kept.append(Turn("user", _paragraphs(last + waiting)))
+            kept.append(Turn("user", paragraphs(last + waiting)))
         return kept
-
-
-def _paragraphs(turns: list[Turn]) -> list[ContentPart]:
-    return [part for turn in turns for part in ("\n\n", *turn.parts)][1:]

@@ -1,5 +1,6 @@
 """Reads a tokenizer, and gives a trial's its template, its added tokens and its pad token."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ from detalign.common.errors import InputError
 from detalign.common.files import hash_value
 from detalign.common.terminal import notice
 from detalign.config.hyperparameters import Hyperparameters
-from detalign.data.images.processor import Processor, set_processor
+from detalign.data.images.processor import Processor, processor_of, set_processor
 from detalign.data.tokenize.template import ChatTemplate
 from detalign.runtime import hub
 from detalign.runtime.outages import input_error
@@ -50,6 +51,8 @@ def set_up(tokenizer: Any, hp: Hyperparameters) -> Any:
     """Changes `tokenizer` in place. One that was set up before stays as it is."""
     if tokenizer.eos_token is None and tokenizer.cls_token and tokenizer.sep_token:  # as BERT's
         tokenizer.bos_token, tokenizer.eos_token = tokenizer.cls_token, tokenizer.sep_token
+    processor = replace(processor_of(tokenizer), kwargs=hp.processor_kwargs, offers_template=not hp.chat_template)
+    set_processor(tokenizer, processor)
     may_add = hp.chat_tokens.add_chat_tokens if hp.chat_tokens else True
     wanted = list(hp.chat_tokens.special_tokens) if hp.chat_tokens else []
     if hp.chat_template not in (None, "chatml"):

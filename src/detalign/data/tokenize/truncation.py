@@ -1,6 +1,7 @@
 """Fitting a prompt and its answers into the length limits.
 
-Messages are shortened and then rendered again, so the chat template's own tokens are never cut.
+Messages are shortened and then rendered again, so the chat template's own tokens are never cut. Nor are images: a
+turn that holds one is not dropped either, since the later turns are about it.
 """
 
 import bisect
@@ -10,12 +11,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from detalign.data.conversation import Turn, Unusable
+from detalign.data.conversation import Turn, Unusable, images_of_turns
 from detalign.data.tokenize.text_ids import TextIds
 from detalign.methods.records import Answer, Ids
 
 TOO_LONG = "it has more tokens than the model has positions"
 NO_ROOM = "the limits leave no room for its text beside the template's own tokens"
+NO_ROOM_BESIDE_IMAGES = "the limits leave no room for its text beside its images, which are never cut"
 UNLIMITED = 2**31 - 1
 _REASONING = "reasoning_content"
 
@@ -148,11 +150,11 @@ class Truncator:
 
         shorter = dict(zip(texts, map(cut, texts, ids), strict=True))
         if all(said == rest for said, rest in shorter.items()):
-            raise Unusable(NO_ROOM)
+            raise Unusable(NO_ROOM_BESIDE_IMAGES if images_of_turns(turns) else NO_ROOM)
         return [
             replace(
                 turn,
-                parts=[shorter[part] for part in turn.parts],
+                parts=[shorter[part] if isinstance(part, str) else part for part in turn.parts],
                 extra={key: shorter[value] if key == _REASONING else value for key, value in turn.extra.items()},
             )
             for turn in turns
@@ -161,7 +163,7 @@ class Truncator:
 
 def _texts(turns: list[Turn]) -> list[str]:
     reasoning = [turn.extra[_REASONING] for turn in turns if _REASONING in turn.extra]
-    return [part for turn in turns for part in turn.parts] + reasoning
+    return [part for turn in turns for part in turn.parts if isinstance(part, str)] + reasoning
 
 
 def _paces() -> Iterable[int]:
@@ -172,17 +174,26 @@ def _paces() -> Iterable[int]:
 def _without_oldest_exchanges(turns: list[Turn]) -> list[list[Turn]]:
     """Ever shorter conversations. Each has the system turn, and goes on from a user's turn."""
     start = next((index for index, turn in enumerate(turns) if turn.role != "system"), len(turns))
-    return [turns[:start] + turns[index:] for index in range(start + 1, len(turns)) if turns[index].role == "user"]
+    return _without(turns, start, [index for index in range(start + 1, len(turns)) if turns[index].role == "user"])
 
 
 def _without_oldest_calls(turns: list[Turn]) -> list[list[Turn]]:
     """Ever shorter versions of one exchange, which lose tool calls together with their results."""
     calls = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
-    return [turns[: calls[0]] + turns[index:] for index in calls[1:]]
+    return _without(turns, calls[0], calls[1:]) if calls else []
+
+
+def _without(turns: list[Turn], start: int, ends: list[int]) -> list[list[Turn]]:
+    """Less the turns from `start` to each of the `ends`, for as long as that loses no image."""
+    first_image = next((index for index in range(start, len(turns)) if not turns[index].is_text), len(turns))
+    return [turns[:start] + turns[end:] for end in ends if end <= first_image]
 
 
 def _truncate_answer(answer: Answer, room: int) -> Answer:
-    """Drops the last tokens. No EOS takes their place: the answer does not end there."""
+    """Drops the last tokens. No EOS takes their place: the answer does not end there.
+
+    It ends with a trained token, and so never inside an image.
+    """
     if len(answer.ids) <= room:
         return answer
     end = len(np.trim_zeros(answer.weights[:room], "b"))

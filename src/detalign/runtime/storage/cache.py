@@ -22,7 +22,7 @@ from detalign.common.terminal import notice
 
 FORMAT = 1
 INDEX = "entry.json"
-Kind = Literal["answers", "checkpoint", "data", "judge-scores", "prompts", "reference"]
+Kind = Literal["answers", "checkpoint", "data", "images", "judge-scores", "prompts", "reference"]
 KINDS = get_args(Kind)
 _KEY = re.compile(r"[0-9a-f]{32}|[0-9a-f]{64}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}(-config)?")
 _POLL_SECONDS = 0.2

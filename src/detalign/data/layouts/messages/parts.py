@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from detalign.data.conversation import BrokenRow, ContentPart, Turn, UnreadKeys
+from detalign.data.conversation import BrokenRow, ContentPart, ImageSlot, Turn, UnreadKeys
 from detalign.data.layouts.notation import decoded
-from detalign.data.layouts.values import MEDIA, as_text, is_null, listed, refuse_media
+from detalign.data.layouts.values import IMAGES, REFUSED_MEDIA, as_text, is_empty, is_null, listed, refuse_media
 
 # By a part's `type` or, without one, by its key; in lower case and without underscores.
 _KINDS = {
@@ -14,11 +14,14 @@ _KINDS = {
     **dict.fromkeys(["reasoning", "thinking", "reasoningcontent"], "reasoning"),
     **dict.fromkeys(["toolcall", "tooluse", "functioncall"], "call"),
     **dict.fromkeys(["toolresult", "functionresponse"], "result"),
-    **dict.fromkeys([*(name.replace("_", "") for name in MEDIA), "inputimage", "inputaudio"], "media"),
+    **dict.fromkeys(["image", "imageurl", "inputimage"], "image"),
+    **dict.fromkeys([*REFUSED_MEDIA, "videourl", "audiourl", "inputaudio"], "media"),
     **dict.fromkeys(["inlinedata", "filedata", "document", "file"], "media"),
     "cachepoint": "nothing",
 }
 _HARMLESS = {"type", "cache_control", "signature", "thoughtSignature", "thought"}
+_IMAGE_KEYS = ("image", "image_url", "source", "url", "path", "base64", "file_id")
+_ABOUT_IMAGE = {"detail", "index"}
 _RESULT_IDS = ("toolUseId", "tool_use_id", "id")
 
 
@@ -35,6 +38,18 @@ def _kind(name: Any) -> str | None:
     return _KINDS.get(str(name).lower().replace("_", ""))
 
 
+def image_key(part: dict[str, Any]) -> str | None:
+    """The key under which a part holds or names an image of its own."""
+    if "type" in part:
+        is_image = _kind(part["type"]) == "image"
+        return next((key for key in _IMAGE_KEYS if is_image and not is_empty(part.get(key))), None)
+    for key, value in part.items() if len(part) == 1 else ():
+        about = value.get("mimeType", value.get("mime_type")) if isinstance(value, dict) else None
+        if _kind(key) == "image" or (_kind(key) == "media" and str(about).startswith("image/")):
+            return key
+    return None
+
+
 def is_parts(content: Any) -> bool:
     """Tells parts from a tool's result that is itself a list."""
     return isinstance(content, list) and bool(content) and all(map(_is_part, content))
@@ -43,7 +58,9 @@ def is_parts(content: Any) -> bool:
 def _is_part(part: Any) -> bool:
     if not isinstance(part, dict):
         return False
-    return part.get("type") in ("text", *MEDIA) or "result" in map(_kind, (part.get("type"), *part))
+    return part.get("type") in ("text", "input_image", *IMAGES, *REFUSED_MEDIA) or "result" in map(
+        _kind, (part.get("type"), *part)
+    )
 
 
 def read_parts(parts: list[Any], what: str, unread: UnreadKeys) -> Content:
@@ -55,12 +72,17 @@ def read_parts(parts: list[Any], what: str, unread: UnreadKeys) -> Content:
         named = [key for key in part if _kind(key)]
         name = part.get("type") or max(named, key=lambda key: _kind(key) != "text" and bool(part[key]), default="")
         kind, where = _kind(name), f"a part of {what}"
+        if (holder := image_key(part)) or kind == "image":
+            holder = holder or (None if "type" in part else name)
+            content.parts.append(ImageSlot(part[holder]) if holder else ImageSlot())
+            unread += [item for item in part.items() if item[0] not in (holder, *_HARMLESS, *_ABOUT_IMAGE)]
+            continue
         if kind == "media":
             raise refuse_media(f"a part of type `{name}` in {what}")
         if kind is None:
             found = f"of type `{str(name)[:40]}`" if name else "with " + ", ".join(f"`{k}`" for k in part)[:200]
             raise BrokenRow(
-                f"{what} has a part {found}, which is not text, reasoning, a tool call or a tool's result. "
+                f"{what} has a part {found}, which is not text, an image, reasoning, a tool call or a tool's result. "
                 "Make it one of those, or remove it."
             )
         keys = ("text", "value", "content", name) if "type" in part and kind != "result" else (name,)
@@ -97,7 +119,7 @@ def _result(result: Any, what: str, unread: UnreadKeys) -> Turn:
         item for item in result.items() if item[0] not in (key, "name", *_RESULT_IDS, *_HARMLESS) and item not in usual
     ]
     pieces = result[key] if key == "content" and isinstance(result[key], list) else [{"json": result[key]}]
-    parts = []
+    parts: list[ContentPart] = []
     for piece in pieces:
         if isinstance(piece, dict) and "json" in piece:
             value = piece["json"]

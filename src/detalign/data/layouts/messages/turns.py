@@ -7,11 +7,23 @@ from dataclasses import replace
 from typing import Any
 
 from detalign.data import limits
-from detalign.data.conversation import BrokenRow, Turn, UnreadKeys
+from detalign.data.conversation import BrokenRow, ImageSlot, Turn, UnreadKeys
 from detalign.data.layouts.messages.parts import Content, is_parts, read_parts
 from detalign.data.layouts.messages.tools import as_call
 from detalign.data.layouts.notation import decoded, is_cut_off, structure
-from detalign.data.layouts.values import MEDIA, as_number, as_text, is_null, kind_of, listed, refuse_media, truth, word
+from detalign.data.layouts.values import (
+    IMAGES,
+    REFUSED_MEDIA,
+    as_number,
+    as_text,
+    image_values,
+    is_null,
+    kind_of,
+    listed,
+    refuse_media,
+    truth,
+    word,
+)
 
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
@@ -148,7 +160,7 @@ def _message(rest: dict[str, Any], default_role: str | None, what: str, unread: 
     spelling = str(_take(rest, _SPEAKER_KEYS) or default_role).strip().lower()
     if spelling not in ROLES:
         raise BrokenRow(f"{what} has the role `{spelling[:40]}`. Use system, user, assistant or tool.")
-    for key in MEDIA:
+    for key in REFUSED_MEDIA:
         if rest.get(key):
             raise refuse_media(f"`{key}` in {what}")
     role, key = ROLES[spelling], next((key for key in _CONTENT_KEYS if key in rest), "")
@@ -171,7 +183,8 @@ def _message(rest: dict[str, Any], default_role: str | None, what: str, unread: 
         unread.append(("reasoning", content.reasoning))
     if reasoning := reasoning or content.reasoning:
         extra["reasoning_content"] = as_text(reasoning, f"the reasoning in {what}")
-    turn = Turn(role, content.parts, extra, _weight(rest, role, what))
+    shown = map(ImageSlot, image_values(_take(rest, IMAGES)))  # as Ollama has them
+    turn = Turn(role, [*shown, *content.parts], extra, _weight(rest, role, what))
     if role == "assistant" and content.results:
         raise BrokenRow(f"{what} is the assistant's, and holds a tool's result. Give the result a turn of its own.")
     return content.results if content.results and turn.is_blank else [*content.results, turn]

@@ -1,0 +1,107 @@
+"""Where a row's images go in its conversation, and the same row with its images named in another way."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from detalign.data.conversation import BLANK_PROMPT, BrokenRow, ContentPart, Conversation, ImageSlot, Turn, Unusable
+from detalign.data.images.image import Image
+from detalign.data.layouts.fields import Fields
+from detalign.data.layouts.messages.parts import image_key
+from detalign.data.layouts.notation import structure
+from detalign.data.layouts.values import IMAGES, image_values, normal
+
+PLACEHOLDER = "<image>"
+STAYS_TEXT = f"its text has {PLACEHOLDER} and the row has no image, so that stays text"
+
+
+def place_images(conversation: Conversation, row: Fields) -> None:
+    """Puts the images of the row's column into the conversation: the same ones, in order, for each answer."""
+    images, prompt = row.images(), conversation.prompt
+    if not (images or row.has_image_parts):
+        if "images" in row and any(PLACEHOLDER in turn.text for turn in prompt):
+            row.notes.add(STAYS_TEXT)
+        return
+    if conversation.plain:
+        raise BrokenRow(
+            "it has an image and no conversation to put it in. Give the question as `prompt` and the answer in a "
+            "column of its own, or write both as `messages`."
+        )
+    if not prompt:
+        raise Unusable(BLANK_PROMPT)
+    wholes = [_filled(prompt + answer, images) for answer in conversation.answers or [[]]]
+    conversation.prompt = wholes[0][: len(prompt)]
+    conversation.answers = [whole[len(prompt) :] for whole in wholes[: len(conversation.answers)]]
+
+
+def _filled(turns: list[Turn], images: list[Image]) -> list[Turn]:
+    if any(turn.role == "assistant" and not turn.is_text for turn in turns):
+        raise BrokenRow("an assistant's turn has an image, and a model cannot learn to write one. Move it to a user's.")
+    what = "part(s) of type `image` with no image of their own"
+    if not _slots(turns) and images:
+        own = [image for turn in turns for image in turn.images]
+        if own == images:  # the column repeats what the messages hold
+            return turns
+        turns, what = list(map(_with_slots, turns)), f"{PLACEHOLDER} in its prompt"
+        if not (_slots(turns) or own):  # as in TRL
+            first = next((index for index, turn in enumerate(turns) if turn.role == "user"), 0)
+            turns[first] = replace(turns[first], parts=[*images, *turns[first].parts])
+            return turns
+    if (count := _slots(turns)) != len(images):
+        raise BrokenRow(f"it has {count} {what}, and {len(images)} image(s) for them. Make the two agree.")
+    waiting = iter(images)
+    return [
+        replace(turn, parts=[next(waiting) if isinstance(part, ImageSlot) else part for part in turn.parts])
+        for turn in turns
+    ]
+
+
+def _slots(turns: list[Turn]) -> int:
+    return sum(isinstance(part, ImageSlot) for turn in turns for part in turn.parts)
+
+
+def _with_slots(turn: Turn) -> Turn:
+    def divided() -> Iterator[ContentPart]:
+        for part in turn.parts:
+            first, *rest = part.split(PLACEHOLDER) if isinstance(part, str) else [part]
+            yield first
+            for text in rest:
+                yield from (ImageSlot(), text)
+
+    return turn if turn.role == "assistant" else replace(turn, parts=list(divided()))
+
+
+def with_images_as(row: dict[str, Any], renamed: dict[str, str], rewrite: Callable[[Any], Any]) -> dict[str, Any]:
+    """The row with `rewrite` of each image's value, in its columns and in its messages. `renamed` is `columns`."""
+    named = {normal(theirs) for ours, theirs in renamed.items() if ours in IMAGES}
+
+    def column(value: Any) -> Any:
+        if not (values := list(map(rewrite, image_values(value)))):
+            return value
+        return values if isinstance(structure(value), list) else values[0]
+
+    def inside(value: Any, path: str) -> Any:
+        if path in named:
+            return column(value)
+        if isinstance(value, str):
+            if "image" not in value or (decoded := structure(value)) is value:
+                return value
+            return value if (changed := inside(decoded, path)) == decoded else changed
+        if isinstance(value, list):
+            return [inside(item, path) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if path.endswith((".content", ".parts", ".value")) and (key := image_key(value)):
+            if key == "image_url" and isinstance(value[key], dict):
+                return value | {key: value[key] | {"url": rewrite(value[key])}}
+            others = {name: item for name, item in value.items() if name != key}
+            return others | {"type": "image", "image": rewrite(value[key])}
+        is_message = not {"role", "from"}.isdisjoint(value)
+        return {
+            key: column(item) if is_message and key in IMAGES else inside(item, f"{path}.{normal(key)}")
+            for key, item in value.items()
+        }
+
+    names = set(map(normal, row))
+    named = named or {next((name for name in IMAGES if name in names), "")}
+    return {key: inside(value, normal(key)) for key, value in row.items()}
