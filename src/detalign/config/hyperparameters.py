@@ -81,6 +81,8 @@ class Hyperparameters(PinnableSection):
     """QLoRA: holds the frozen weights in 4 or 8 bits. It needs `lora`."""
     badam: Annotated[BAdam | None, SWITCH, RECIPE] = None
     """Trains one layer at a time, to save the optimizer's memory."""
+    train_vision: Annotated[Literal[False, "projector", "all"], RECIPE] = False
+    """Also trains the vision encoder's `projector`, or `all` of it. With `lora`, they get adapters."""
     router_aux_loss_coef: Annotated[NonNegativeFloat | None, RECIPE] = None
     """The weight of a mixture of experts' balancing loss. Default: the model's."""
 
