@@ -8,7 +8,7 @@ from detalign.api.arguments import Data, PathLike, as_source, at_least
 from detalign.api.inputs import inputs_of
 from detalign.api.rows import Row, written_rows
 from detalign.config.hyperparameters import cache_folder
-from detalign.runtime.storage.output import file_output
+from detalign.runtime.storage.output import file_output, real_path
 from detalign.runtime.storage.scored_by import record_judges
 
 
@@ -39,7 +39,7 @@ def score(
 
                 opened = open_model(files, trust_remote_code, to_score=True)
                 with held.draft.open("wb") as file:
-                    write_scores(opened, source, max_length, file)
+                    write_scores(opened, source, max_length, file, real_path(path).parent)
                 identity = identity_of(opened)
             record_judges(path, [identity])
 

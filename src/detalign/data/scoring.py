@@ -1,8 +1,10 @@
 """Any file of answers, tokenized for a model to score."""
 
 import copy
+import functools
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from detalign.config.hyperparameters import cache_folder
@@ -11,6 +13,7 @@ from detalign.data.account.facts import Account
 from detalign.data.conversation import BLANK_ANSWER, BrokenRow
 from detalign.data.layouts.columns import find_layout
 from detalign.data.layouts.fields import Fields
+from detalign.data.layouts.images import with_images_as
 from detalign.data.layouts.notation import structure
 from detalign.data.layouts.source import FOR_LAYOUT
 from detalign.data.layouts.values import normal
@@ -92,9 +95,12 @@ def _only(outcome: RowOutcome) -> Example | str:
 
 
 def rows_to_score(
-    source: Source, tokenizer: Any, max_length: int | None, positions: int | None = None
+    source: Source, tokenizer: Any, max_length: int | None, positions: int | None = None, folder: Path | None = None
 ) -> Iterator[RowToScore]:
-    """One for each row, in order. Only `max_length` truncates: what has more tokens than `positions` is skipped."""
+    """One for each row, in order. Only `max_length` truncates: what has more tokens than `positions` is skipped.
+
+    `folder` is where the sampled rows will be written, from which their images must be found.
+    """
     part, _ = locate(source, "paired", cache_folder(), held_out=True)
     reader, account = Reader(part, _EveryAnswer(tokenizer, Limits(positions, total=max_length))), Account()
 
@@ -106,7 +112,9 @@ def rows_to_score(
         if not isinstance(found, RowToScore):
             found = RowToScore(pair=found.dropped[0])
         if "finished" in row.values and isinstance(row.values.get("responses"), list):
-            found = replace(found if row.values["responses"] else RowToScore(is_list=True), sampled=row.values)
+            named = functools.partial(part.image_finders[row.file].named_in, folder)
+            sampled = with_images_as(row.values, source.columns, named)
+            found = replace(found if row.values["responses"] else RowToScore(is_list=True), sampled=sampled)
         yield replace(found, pair=located(found.pair, origin), answers=[located(a, origin) for a in found.answers])
     reader.warn(account)
 

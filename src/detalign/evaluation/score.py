@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from detalign.common.errors import DetalignError, InputError
@@ -19,15 +20,18 @@ from detalign.models.scoring import ExampleScores, score_in_chunks
 _ROWS_A_NOTICE = 1000
 
 
-def write_scores(opened: Opened, data: Source, max_length: int | None, output: BinaryIO) -> None:
-    """A line for each row, in order. An answer that cannot be scored gets a null, and its line the reason."""
+def write_scores(opened: Opened, data: Source, max_length: int | None, output: BinaryIO, folder: Path) -> None:
+    """A line for each row, in order. An answer that cannot be scored gets a null, and its line the reason.
+
+    `folder` is that of the output.
+    """
     opened.require_reward_model()
     positions = opened.limit
     if max_length and max_length > positions:
         raise InputError(
             f"`--max-length` is {max_length}, but {opened.name} has only {positions} positions. Give that or less."
         )
-    rows, ahead = itertools.tee(rows_to_score(data, opened.tokenizer, max_length, positions))
+    rows, ahead = itertools.tee(rows_to_score(data, opened.tokenizer, max_length, positions, folder))
     examples = (example for row in ahead for example in row.examples)
     first = next(examples, None)  # a wrong path or layout shows before the weights are read
     if first is None:

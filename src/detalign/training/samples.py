@@ -11,6 +11,7 @@ import numpy as np
 from detalign.config.generation import Sampling
 from detalign.config.hyperparameters import Hyperparameters
 from detalign.data.identity import prompt_key
+from detalign.data.images.ids import has_images
 from detalign.data.prepare import PreparedData
 from detalign.generation.generator import complete
 from detalign.generation.judges.base import Response
@@ -22,8 +23,8 @@ from detalign.training.checkpoints.artifacts import Artifacts
 
 FILE = "samples.json"
 
-Sample = dict[str, str | None]
-"""Its `prompt`, and the answers `before` and `after`."""
+Sample = dict[str, Any]
+"""Its `prompt`, the answers `before` and `after`, and the `thumbnails` of any images."""
 
 
 def samples_in(artifacts: Artifacts) -> list[Sample]:
@@ -48,8 +49,9 @@ def compared_samples(compared: Iterable[tuple[Response, Response]], count: int) 
             "before": before.completion.whole,
             "after": after.completion.whole,
         }
-        samples.setdefault(prompt.key, shown)
-    return list(samples.values())[:count]
+        if len(samples) < count:
+            samples.setdefault(prompt.key, shown | ({"thumbnails": prompt.thumbnails} if prompt.images else {}))
+    return list(samples.values())
 
 
 class TextSamples:
@@ -91,6 +93,6 @@ def _distinct_starts(data: PreparedData) -> Iterator[Ids]:
     for example in (split.stored.example(index) for split in data.source_splits for index in split.eval):
         ids = np.concatenate([example.prompt, *(answer.ids for answer in example.answers[:1])])
         start = ids[: (len(ids) + 1) // 2] if len(example.prompt) == 1 else example.prompt
-        if (key := prompt_key(start)) not in seen:
+        if not has_images(ids) and (key := prompt_key(start)) not in seen:
             seen.add(key)
             yield start

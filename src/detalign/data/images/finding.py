@@ -90,6 +90,10 @@ class ImageFinder:
             )
         return Image.of_file(whole)
 
+    def named_in(self, folder: Path | None, value: Any) -> str:
+        """What a data file in that folder must hold for the same image."""
+        return str(given) if is_url(given := unwrapped(value)) else self(value).reference(folder)
+
     def _downloaded(self, address: str) -> Image:
         assert self.downloads
         if not (path := self.downloads.path / hash_value(address)).exists():

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detalign.data.images.image import Image
-from detalign.methods.records import Ids
+from detalign.methods.records import Example, Ids
 
 if TYPE_CHECKING:
     from detalign.data.images.processor import Processor
@@ -97,6 +97,12 @@ def images_in(ids: Ids) -> list[PlacedImage]:
         placed.append(PlacedImage(image, positions[: image.count]))
         positions = positions[image.count :]
     return placed
+
+
+def images_of(example: Example) -> list[TokenizedImage]:
+    """Each once."""
+    sequences = [np.concatenate([example.prompt, answer.ids]) for answer in example.answers] or [example.prompt]
+    return list(dict.fromkeys(image for ids in sequences for image, _ in images_in(ids)))
 
 
 def model_ids(ids: Ids) -> Ids:

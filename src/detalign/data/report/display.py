@@ -8,11 +8,10 @@ import numpy as np
 from rich.text import Text
 
 from detalign.common.terminal import results, visible
-from detalign.data.images.ids import readable
+from detalign.data.images.ids import images_of, readable
 from detalign.data.images.image import Image
 from detalign.data.report.sources import account_lines
 from detalign.data.report.summary import DataReport, counted
-from detalign.data.store.images import images_of
 from detalign.methods.records import Example
 
 _BAR = 30

@@ -62,7 +62,7 @@ def set_aside(source: Source, train: Path, test: Path, fraction: float, overwrit
             for row, key in zip(_rows(part), keys, strict=True):
                 file, path = (fresh, test) if key in chosen else (rest, train)
                 with part.naming(row):
-                    named = functools.partial(_image_named_in, real_path(path).parent, part.image_finders[row.file])
+                    named = functools.partial(part.image_finders[row.file].named_in, real_path(path).parent)
                     file.write(_line(with_images_as(row.values, source.columns, named)))
     for output in (train, test):
         record_judges(output, {judge for file in part.files for judge in judges_of(file)})
@@ -77,11 +77,6 @@ def set_aside(source: Source, train: Path, test: Path, fraction: float, overwrit
 
 def _rows(part: Part) -> Iterator[Row]:
     return (row for index in range(len(part.files)) for row in part.saved_rows(index))
-
-
-def _image_named_in(folder: Path, finder: ImageFinder, value: Any) -> str:
-    """So that a file in that folder finds it."""
-    return str(given) if is_url(given := unwrapped(value)) else finder(value).reference(folder)
 
 
 def _image_unless_on_the_web(finder: ImageFinder, value: Any) -> Image:

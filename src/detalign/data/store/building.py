@@ -16,13 +16,14 @@ from detalign.common.terminal import notice
 from detalign.data.account.counts import RowCounts
 from detalign.data.account.facts import Account
 from detalign.data.examples import digest_of
+from detalign.data.images.ids import images_of
 from detalign.data.images.image import Image
 from detalign.data.images.processor import processor_of
 from detalign.data.question_keys import QUESTION, questions_in
 from detalign.data.read.part import Part
 from detalign.data.read.rows import Row
 from detalign.data.reader import Reader
-from detalign.data.store.images import IMAGE, RECORDS, SOURCES, ImageWriter, images_of
+from detalign.data.store.images import IMAGE, RECORDS, SOURCES, ImageWriter
 from detalign.data.store.parallel import ordered_map
 from detalign.data.store.stored import ANSWER, PROMPT, StoredExamples
 from detalign.data.tokenize.encoding import Encoder, Recipe

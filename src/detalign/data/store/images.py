@@ -6,10 +6,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from detalign.data.images.ids import TokenizedImage, images_in
+from detalign.data.images.ids import TokenizedImage
 from detalign.data.images.image import BadImage, Image
 from detalign.data.images.processor import Processor
-from detalign.methods.records import Example
 
 IMAGE = np.dtype(
     [
@@ -22,12 +21,6 @@ IMAGE = np.dtype(
     ]
 )
 RECORDS, SOURCES = "images", "image_sources"
-
-
-def images_of(example: Example) -> list[TokenizedImage]:
-    """Each once."""
-    sequences = [np.concatenate([example.prompt, answer.ids]) for answer in example.answers] or [example.prompt]
-    return list(dict.fromkeys(image for ids in sequences for image, _ in images_in(ids)))
 
 
 class ImageWriter:

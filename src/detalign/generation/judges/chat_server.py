@@ -16,7 +16,7 @@ from detalign.common.secrets import MASK, redact_text, remember
 from detalign.common.terminal import notice
 from detalign.config.judge import JudgeSettings
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 
 _TOKENS, _TOKENS_TO_THINK = 1024, 16_384
 """Providers count the limit against the account's rate, so it is raised only for a model that needs more."""
