@@ -17,6 +17,8 @@ class ModelResult:
     answers: list[tuple[str, JudgedAnswer]] = field(default_factory=list)
     """Each prompt with an answer, where there is no baseline."""
     tasks: list[TaskScore] = field(default_factory=list)
+    thumbnails: list[list[str]] = field(default_factory=list)
+    """Of the images of each prompt in `answers`."""
 
     @property
     def estimates(self) -> dict[str, Estimate]:

@@ -22,6 +22,9 @@ class _OnDemand(Sequence[Any]):
     def __init__(self, get: Callable[[Prompt], Any], prompts: Sequence[Prompt]) -> None:
         self._get, self._prompts = functools.lru_cache(maxsize=1)(get), prompts
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
     def __len__(self) -> int:
         return len(self._prompts)
 
@@ -30,10 +33,10 @@ class _OnDemand(Sequence[Any]):
         return list(map(self._get, chosen)) if isinstance(index, slice) else self._get(chosen)
 
 
-def image_arguments(prompts: Sequence[Prompt], columns: Sequence[str]) -> dict[str, Any]:
+def image_arguments(prompts: Sequence[Prompt], needs_images: bool) -> dict[str, Any]:
     """For a function: `images`, with a list of Pillow's images for each prompt, and the same in the row's own column.
 
-    `images` is there even if these prompts have none, unless the data has a column of that name for something else.
+    If it `needs_images`, it gets them even for prompts that have none.
     """
 
     def decoded(prompt: Prompt) -> list[Any]:
@@ -47,8 +50,8 @@ def image_arguments(prompts: Sequence[Prompt], columns: Sequence[str]) -> dict[s
 
     names = {prompt.image_column for prompt in prompts if prompt.image_column}
     arguments = {name: _OnDemand(functools.partial(in_column, name), prompts) for name in names}
-    is_taken = "images" in columns and "images" not in names and not any(prompt.images for prompt in prompts)
-    return arguments if is_taken else arguments | {"images": _OnDemand(decoded, prompts)}
+    is_given = needs_images or any(prompt.images for prompt in prompts)
+    return arguments | {"images": _OnDemand(decoded, prompts)} if is_given else arguments
 
 
 def with_pictures(messages: list[dict[str, Any]], images: Sequence[Image]) -> list[dict[str, Any]]:
