@@ -24,7 +24,7 @@ from tests.support.standin_agent import inside
 from tests.support.standin_trials import create
 from tests.support.trained import detalign, logits
 
-TESTED = {"architecture.md", "cluster.md", "judges.md", "losses.md", "models.md", "python.md", "serving.md"}
+TESTED = {"architecture.md", "cluster.md", "grpo.md", "judges.md", "losses.md", "models.md", "python.md", "serving.md"}
 WITH_NOISE = """
 def follows_instruction(completions, shipped=follows_instruction, **columns):
     return [score + len(text) % 2 for score, text in zip(shipped(completions, **columns), completions)]

@@ -23,6 +23,7 @@ from detalign.config.answer_metrics import AGREEMENT, ANSWER_METRICS, JUDGE_METR
 from detalign.config.base import Section, sections_in
 from detalign.config.hyperparameters import Hyperparameters
 from detalign.config.judge import JudgeSettings, WeightedJudgeSettings
+from detalign.config.metrics import Metric
 from detalign.config.roles import JUDGING, MAY_CHANGE
 from detalign.config.searcher import Searcher
 from detalign.config.training_args import ARGUMENTS, REFUSED
@@ -40,7 +41,11 @@ TRAINING_METRICS = {
 }
 ON_POLICY_METRICS = {
     "score": "The judge's mean score of the sampled answers. An endpoint gives none.",
-    "answer_tokens": "Their mean length.",
+    "score_std": "The standard deviation of those scores.",
+    "score/NAME": "The mean score of one judge in a list, before its weight.",
+    "equal_rewards_rate": "The share of prompts whose answers all got one score: TRL's `frac_reward_zero_std`.",
+    "entropy": "For GRPO, in nats per token: minus the mean log-prob of the sampled tokens.",
+    "answer_tokens": "The answers' mean length.",
     "stop_rate": "The share that end their turn.",
     "skipped_rate": "The share of prompts that gave nothing to train on.",
     "skipped_prompts": "Their count since the start.",
@@ -49,6 +54,7 @@ ON_POLICY_METRICS = {
 MEANINGS = {
     "loss": "Its scale depends on the loss and on beta.",
     "kl": "KL from the reference in nats per token, with `on_policy` only.",
+    "clip_rate": "The share of trained tokens whose ratio GRPO clipped.",
     "rewards/chosen": "The chosen answers' mean reward, as in TRL.",
     "rewards/rejected": "The same for the rejected ones.",
     "rewards/margins": "The difference of the two.",
@@ -223,9 +229,14 @@ def metric_entries(directions: dict[str, str | None]) -> str:
     return "\n".join(entry(name, better or "", MEANINGS.get(name)) for name, better in directions.items())
 
 
+def _has_direction(metric: Metric) -> bool:
+    return bool(metric.better)
+
+
 def metrics() -> Iterator[str]:
     least = {"model_name": "model", "datasets": "data"}
-    trials = [parse_hyperparameters(method, least) for method in METHODS]
+    needed = {"grpo": {"judge": "a"}, "distill": {"teacher": "a"}}
+    trials = [parse_hyperparameters(method, least | needed.get(method, {})) for method in METHODS]
     trials += [
         parse_hyperparameters("dpo", least | more) for more in ({"dpo_loss": "kto"}, {"on_policy": {}, "judge": "a"})
     ]
@@ -234,7 +245,7 @@ def metrics() -> Iterator[str]:
     yield "The word in brackets says which way is better. `detalign check` refuses a search in the wrong direction."
     yield "## Training"
     yield "The loss, rewards and log-probs are means over the steps since the last log."
-    own = metric_entries({metric.name: metric.better for metric in declared if metric.in_training})
+    own = metric_entries({one.name: one.better for one in sorted(declared, key=_has_direction) if one.in_training})
     yield "\n".join([own, *(entry(name, "", text) for name, text in TRAINING_METRICS.items())])
     yield from ("With `on_policy`:", "\n".join(entry(name, "", text) for name, text in ON_POLICY_METRICS.items()))
     yield "## Validation"

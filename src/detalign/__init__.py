@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from detalign.api.generation import generate
     from detalign.api.runs import Run, Trial, open_run, run
     from detalign.api.scoring import score
+    from detalign.methods.losses.policy import SampledAnswers
     from detalign.methods.losses.preference import Side
     from detalign.training.determined_callback import DeterminedCallback
 
@@ -20,6 +21,7 @@ __all__ = [
     "Evaluation",
     "InputError",
     "Run",
+    "SampledAnswers",
     "Side",
     "Trial",
     "evaluate",
@@ -35,6 +37,7 @@ _MODULES = {
     **dict.fromkeys(("Run", "Trial", "open_run", "run"), "api.runs"),
     "generate": "api.generation",
     "score": "api.scoring",
+    "SampledAnswers": "methods.losses.policy",
     "Side": "methods.losses.preference",
     "DeterminedCallback": "training.determined_callback",
 }

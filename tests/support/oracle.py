@@ -1,5 +1,7 @@
 """TRL's trainers, given exact token ids."""
 
+from unittest import mock
+
 import datasets
 from transformers import AutoTokenizer
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
@@ -24,10 +26,11 @@ def trl_trainer(model, reference, rows, folder, **changes):
     )
 
 
-def trl_on_rollouts(start, rows, turns, folder, config, rloo=False, **arguments):
+def trl_on_rollouts(start, rows, turns, folder, config, rloo=False, server_logp=None, **arguments):
     """TRL's GRPOTrainer or RLOOTrainer after training on the rows in their order, with given tokens as its samples.
 
     `turns` has the ids of all answers for each time that it would generate. `arguments` go to the trainer.
+    With `server_logp`, a function of a token, it corrects for a vLLM server that reported those log-probs.
     """
     kind, settings = (RLOOTrainer, RLOOConfig) if rloo else (GRPOTrainer, GRPOConfig)
     remaining = iter(turns)
@@ -36,7 +39,12 @@ def trl_on_rollouts(start, rows, turns, folder, config, rloo=False, **arguments)
         def _generate_single_turn(self, prompt_ids, *args, **kwargs):
             sampled = [list(ids) for ids in next(remaining)]
             assert len(sampled) == len(prompt_ids)
-            return sampled if rloo else (sampled, None, None)
+            logps = server_logp and [list(map(server_logp, ids)) for ids in sampled]
+            return sampled if rloo else (sampled, logps, None)
+
+        def _compute_loss(self, *args):
+            with mock.patch.object(self, "use_vllm", bool(server_logp)):
+                return super()._compute_loss(*args)
 
     own = {"output_dir": str(folder), "shuffle_dataset": False, "logging_steps": 1, "num_train_epochs": 1}
     trainer = Replaying(

@@ -1,6 +1,7 @@
 """GRPO against TRL's trainers, which are given the answers that our trial sampled."""
 
 import json
+import math
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +12,9 @@ from transformers import AutoTokenizer
 
 from detalign.common.errors import DetalignError, InputError
 from detalign.common.files import read_json
+from detalign.generation.sampler import Sampler
+from detalign.methods import METHODS
+from tests.support.manual import blocks, text_of
 from tests.support.models import save_tiny_model
 from tests.support.oracle import trl_on_rollouts
 from tests.support.plain import (
@@ -40,7 +44,7 @@ def main(completion_ids, kind, trainer_state, log_metric, log_extra, **others):
     with open(__file__ + ".seen", "a") as file:
         file.write(json.dumps(completion_ids) + "\\n")
     log_metric("share_done", trainer_state.global_step / trainer_state.max_steps)
-    log_metric("loss", 7)
+    log_metric("learning_rate", 7)
     log_extra("last token", [ids[-1] for ids in completion_ids])
     scores = [sum(ids) % 7 * (1 + trainer_state.global_step) / 5 for ids in completion_ids]
     unscored = {"some unscored": (0,), "one scored": (0, 1, 2)}
@@ -90,12 +94,12 @@ def sampled(given):
     return [json.loads(line) for line in Path(f"{given.file}.seen").read_text().splitlines()]
 
 
-def in_trl(given, folder, config, rloo=False):
+def in_trl(given, folder, config, **options):
     functions = runpy.run_path(str(given.file))
     shared = {"num_generations": ANSWERS, "max_completion_length": TOKENS, "temperature": 0.8}
     shared |= {"per_device_train_batch_size": 4 * ANSWERS, "reward_weights": [1, 0.25]}
-    rewards = [functions["main"], functions["length"]]
-    return trl_on_rollouts(given.model, given.rows, sampled(given), folder, shared | config, rloo, reward_funcs=rewards)
+    options["reward_funcs"] = [functions["main"], functions["length"]]
+    return trl_on_rollouts(given.model, given.rows, sampled(given), folder, shared | config, **options)
 
 
 # The clipping is tight, so that the second update on a batch meets it.
@@ -179,6 +183,32 @@ def test_and_in_bf16_under_zero3(given, tmp_path):
     assert ours[0]["kl"] == ours[0]["clip_rate"] == 0
 
 
+@pytest.mark.parametrize("mode", ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"])
+def test_the_correction_for_a_servers_log_probs_equals_trls(given, tmp_path, monkeypatch, mode):
+    uniform = -math.log(len(AutoTokenizer.from_pretrained(given.model)))
+
+    def reported(token):
+        """Near a random model's own, and some of them too far below."""
+        return uniform + (token % 5 - 2) / 4
+
+    monkeypatch.setattr(Sampler, "_logps", lambda self, logits, tokens, sampling: reported(tokens))
+    monkeypatch.setattr(METHODS["grpo"], "corrects_sampling", True)
+    ours = {"sampling_correction": mode, "sampling_correction_max": 1.3, "num_iterations": 2}
+    trial = train_here(tmp_path / "run", "grpo", given, {"gradient_accumulation_steps": 2}, **given.settings, **ours)
+    theirs = {"vllm_importance_sampling_mode": mode, "vllm_importance_sampling_clip_max": 1.3, "num_iterations": 2}
+    trainer = in_trl(given, tmp_path / "trl", theirs, server_logp=reported)
+    assert 0 < trainer.state.log_history[0]["sampling/frac_modified_importance_sampling_ratio"] < 1
+    assert_same_update(open_plainly(trial.model), trainer.model, open_plainly(given.model))
+
+
+def test_the_manuals_own_loss_trains(given, tmp_path):
+    (tmp_path / "my_losses.py").write_text(blocks(text_of("grpo.md"))[0])
+    own = {"grpo_loss": f"{tmp_path}/my_losses.py:reinforce"}
+    trial = train_here(tmp_path / "run", "grpo", given, {"gradient_accumulation_steps": 2}, **given.settings, **own)
+    assert_same_update(open_plainly(trial.model), in_trl(given, tmp_path / "trl", {}).model, open_plainly(given.model))
+    assert 0 < logged(trial, "training")[0]["better"] < 0.5
+
+
 def test_a_users_loss_is_averaged_as_dapo_is(given, tmp_path):
     own = {"grpo_loss": f"{given.file}:own_loss", "loss_kwargs": {"scale": 2}, "num_iterations": 2, "epsilon": 0.01}
     arguments = {"gradient_accumulation_steps": 2, "learning_rate": 0.025}
@@ -196,7 +226,7 @@ def test_what_is_logged_covers_the_answers_that_were_not_trained_on(given, tmp_p
     first, second = logged(trial, "training")
     assert (first["equal_rewards_rate"], second["equal_rewards_rate"]) == (0.5, 0.75)
     assert (first["skipped_prompts"], second["skipped_prompts"]) == (2, 5)
-    assert first["judge/loss"] == 7 != first["loss"]
+    assert first["judge/learning_rate"] == 7 != first["learning_rate"]
 
     start, tokenizer = open_plainly(given.model), AutoTokenizer.from_pretrained(given.model)
     start.lm_head.weight = torch.nn.Parameter(start.lm_head.weight / 0.8)
