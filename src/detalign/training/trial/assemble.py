@@ -31,7 +31,7 @@ from detalign.training.pipeline import PipelineUpdater
 from detalign.training.reference import agreement
 from detalign.training.reference.live import LiveScores
 from detalign.training.reference.provider import FrozenScores
-from detalign.training.reporting import Integrations, MetricLogger, Reporter
+from detalign.training.reporting import Integrations, MetricLogger, Reporter, RolloutsToWandb
 from detalign.training.samples import TextSamples
 from detalign.training.state import TrainingState
 from detalign.training.steps import StepSource
@@ -144,7 +144,7 @@ def training_loop(
     """With its progress bar and its integrations open."""
     schedule = setup.schedule
     with contextlib.ExitStack() as stack:
-        loggers: list[MetricLogger] = [wandb] if wandb else []
+        loggers: list[MetricLogger] = [wandb, RolloutsToWandb(wandb, parts.artifacts)] if wandb else []
         if setup.arguments.report_to:
             integrations = Integrations(setup.arguments, parts.updater.engine, setup.inputs.tokenizer, state.step)
             loggers.append(stack.enter_context(integrations))
