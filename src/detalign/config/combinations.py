@@ -66,6 +66,10 @@ def check_trial(hp: Hyperparameters, settings: Settings) -> None:
             "or remove `quantization` and keep `lora`.",
         ),
         (
+            hp.badam and hp.train_vision,
+            "`badam` trains only the language model's layers. Remove it, or remove `train_vision`.",
+        ),
+        (
             hp.badam and hp.lora,
             "`badam` and `lora` are two ways to train fewer weights at a time. Keep one of them.",
         ),

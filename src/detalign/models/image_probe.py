@@ -5,7 +5,7 @@ It runs when a model is first about to get an image, so text alone never pays fo
 
 import dataclasses
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from detalign.common.errors import DetalignError, InputError
 from detalign.common.terminal import notice
-from detalign.data.images.ids import has_images, images_in, with_images
+from detalign.data.images.ids import has_images, images_in
 from detalign.data.images.image import Image
 from detalign.data.images.processor import Processor, processor_of
 from detalign.methods.records import Answer, Example, Examples, ExampleStream, Ids
@@ -78,7 +78,7 @@ def probe_images(scorer: Scorer, processor: Processor) -> None:
             notice(f"Using the padded layout, since {reason}.")
         exact = dataclasses.replace(exact, fallback=reason if before.packed else before.fallback)
     scorer.use(exact)
-    encoder.filler = case.tokenized[0]
+    encoder.filler = case.image
 
 
 def _picture(seed: int, size: tuple[int, int]) -> Image:
@@ -95,26 +95,29 @@ class _Case:
     def __init__(self, scorer: Scorer, processor: Processor) -> None:
         if getattr(processor.loaded.image_processor, "do_image_splitting", False):  # however small, into 17 tiles
             processor = dataclasses.replace(processor, kwargs=processor.kwargs | {"do_image_splitting": False})
-        self._scorer, self._loaded, self._calls = scorer, processor.loaded, 0
+        self._scorer, self._processor, self._calls = scorer, processor, 0
         pictures = _picture(0, (128, 96)), _picture(1, (64, 160))
-        self.tokenized = [images_in(processor.ids(picture))[0].image for picture in pictures]
-        prompts = [self._prompt(order) for order in (self.tokenized, self.tokenized[::-1])]
+        prompts = [self._prompt(order) for order in (pictures, pictures[::-1])]
+        self.image = images_in(prompts[0][0])[0].image
         (swapped, _), (prompt, self._inputs) = sorted(prompts, key=lambda one: one[0].tobytes())
-        words = np.array(self._loaded.tokenizer.encode(_ANSWER, add_special_tokens=False)[:32], np.int32)
+        words = np.array(processor.loaded.tokenizer.encode(_ANSWER, add_special_tokens=False)[:32], np.int32)
         other, self._answer = sorted((words, words[::-1].copy()), key=np.ndarray.tobytes)
         self._examples = [
             Example(swapped, (Answer.trained(self._answer),)),
             Example(prompt, (Answer.trained(other), Answer.trained(self._answer))),
         ]
 
-    def _prompt(self, images: list[Any]) -> tuple[Ids, dict[str, Any]]:
+    def _prompt(self, images: Sequence[Image]) -> tuple[Ids, dict[str, Any]]:
         """Our ids, and all that the processor gives."""
-        text = f"Compare {self._loaded.image_token} with {self._loaded.image_token} please."
-        pictures = [one.image.decode() for one in images]
-        inputs = dict(self._loaded(images=[pictures], text=[text], add_special_tokens=False, return_tensors="pt"))
-        ids = inputs["input_ids"][0].numpy().astype(np.int32)
-        ids[ids == images[0].placeholder] = np.concatenate([one.codes for one in images])
-        return with_images(ids, images), inputs
+        processor, marker = self._processor, self._processor.loaded.image_token
+        inputs = processor.loaded(
+            images=[[image.decode() for image in images]],
+            text=[f"Compare {marker} with {marker} please."],
+            add_special_tokens=False,
+            return_tensors="pt",
+            **processor.call_kwargs,
+        )
+        return processor.marked(inputs["input_ids"][0].numpy().astype(np.int32), images), dict(inputs)
 
     def own_scores(self) -> list[Tensor]:
         scorer, placement, answer = self._scorer, self._scorer.placement, torch.from_numpy(self._answer).long()[None]

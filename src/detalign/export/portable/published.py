@@ -2,12 +2,13 @@
 
 import json
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from detalign.common.files import read_json, write_json
 from detalign.config.pins import UNPINNED, Pins
+from detalign.data.images.processor import processor_of, save_processor
 from detalign.export.portable import tokenizer
 from detalign.export.portable.config import Config, portable_config
 from detalign.export.portable.tokenizer import Files
@@ -43,6 +44,16 @@ def _without_path(content: bytes) -> bytes:
     return content if kept == stated else json.dumps(kept, indent=2).encode()
 
 
+def _processor_as_trained(loaded: Any) -> Files:
+    """With `processor_kwargs`, also in the file of its own in which older readers look for the image processor."""
+    with tempfile.TemporaryDirectory() as folder:
+        save_processor(loaded, Path(folder))
+        files = {name: _without_path(content) for name, content in _read(folder, None, _PROCESSOR_FILES).items()}
+    whole, of_images, _ = _PROCESSOR_FILES
+    settings = json.loads(files.get(whole, "{}")).get("image_processor")
+    return files | ({of_images: json.dumps(settings, indent=2).encode()} if settings else {})
+
+
 def is_rewritten(folder: Path) -> bool:
     """Whether the folder has the tokenizer files that transformers 5 wrote, as the first release's checkpoints do."""
     return (folder / tokenizer.CONFIG).is_file() and "backend" in read_json(folder / tokenizer.CONFIG)
@@ -65,6 +76,8 @@ class PortableFiles:
         with tempfile.TemporaryDirectory() as name:
             loaded.save_pretrained(folder := Path(name))
             saved = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.*")}
+        if processor_of(loaded).kwargs:
+            published = replace(published, processor=published.processor | _processor_as_trained(loaded))
         return cls._of(saved, published)
 
     @classmethod

@@ -22,6 +22,8 @@ from detalign.models.forward import transformer_of
 from detalign.models.loading.inference import InferenceModel, freeze
 from detalign.models.loading.load import load_base, make_runnable, switch_off_dropout
 from detalign.models.loading.opening import Opened, open_model
+from detalign.models.vision.encoder import encoder_of
+from detalign.models.vision.parts import freeze_but_for, trained_vision_modules
 from detalign.runtime.distributed import ranks
 from detalign.runtime.distributed.placement import Placement
 from detalign.runtime.dtypes import MASTER_WEIGHTS
@@ -56,7 +58,11 @@ class ModelFactory:
         policy = self._policy(None)
         reads_again = split.sharding == "zero3" or split.uses_dtensors or self.hp.quantization
         second = self._policy(None) if reads_again else copy.deepcopy(policy)
-        return make_runnable(policy, self.placement), self._frozen(second)
+        policy, second = make_runnable(policy, self.placement), self._frozen(second)
+        ours, theirs = (encoder_of(transformer_of(model)) for model in (policy, second))
+        if ours and theirs:  # it is used only while the encoders are frozen, and so equal
+            theirs.cache = ours.cache
+        return policy, second
 
     def open_frozen(self, wanted: FrozenModel) -> Opened:
         """One of the method's frozen models. It reads the policy's tokens, and so gets the policy's tokenizer."""
@@ -101,8 +107,9 @@ class ModelFactory:
         inner, tokenizer = transformer_of(model), self.start.tokenizer
         waits = self.placement.name == "ddp" and not self.hp.training_args.get("ddp_find_unused_parameters")
         waits |= self.placement.split.pp > 1
-        for name in untrainable_modules(inner) if waits else non_text_towers(inner):  # DDP waits for every gradient
-            inner.get_submodule(name).requires_grad_(False)
+        unused = untrainable_modules(inner) if waits else non_text_towers(inner)  # DDP waits for every gradient
+        freeze_but_for(inner, unused, trained_vision_modules(inner, self.hp.train_vision))
+        inner.trains_vision = bool(self.hp.train_vision)
         if generation := getattr(inner, "generation_config", None):
             known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
             stops = [token for token in dict.fromkeys([*stop_token_ids(tokenizer), *known]) if token is not None]
@@ -129,7 +136,7 @@ class ModelFactory:
             return model
         model = self._base(start, text_only=text_only)
         if hp.lora:
-            return add_adapter(model, hp.lora, source, self.learns_tokens, self.seed)
+            return add_adapter(model, hp.lora, source, self.learns_tokens, self.seed, hp.train_vision)
         return merge_adapter(model, source) if source.adapter else model
 
     def _base(self, opened: Opened, read: bool = True, text_only: bool = False) -> Any:

@@ -18,6 +18,7 @@ import transformers
 from detalign.common.errors import DetalignError, InputError
 from detalign.common.terminal import progress
 from detalign.config.hyperparameters import Hyperparameters
+from detalign.data.images.processor import Processor, set_processor
 from detalign.data.tokenize.tokenizer import read_tokenizer, set_up
 from detalign.data.tokenize.truncation import UNLIMITED
 from detalign.models.classes import is_classifier, is_openrlhf_reward_model
@@ -116,6 +117,8 @@ def open_for_trial(source: ModelSource, hp: Hyperparameters) -> Opened:
     read_own = functools.partial(read_tokenizer, source.tokenizer, source.tokenizer_revision, trust)
     name = hp.tokenizer_name
     own = tokenizer = read_tokenizer(name, hp.pins.version("tokenizer", name), trust) if name else read_own()
+    if name:  # the pixels are still the model's to make
+        set_processor(tokenizer, Processor(source.tokenizer, source.tokenizer_revision, trust))
     if name and hp.lora:  # only an adapter needs to know which tokens are new
         with contextlib.suppress(InputError):  # the model may have no tokenizer of its own
             own = read_own()
