@@ -16,6 +16,7 @@ from detalign.common.errors import InputError
 from detalign.config.base import Section, describe
 from detalign.config.judge import JudgeSettings
 from detalign.config.sections import Source
+from detalign.config.tools import ToolSettings
 from detalign.config.user_code import register
 
 PathLike = str | os.PathLike[str]
@@ -23,6 +24,8 @@ Data = PathLike | Iterable[str | Mapping[str, Any]]
 """A file, folder or Hub id, or the rows themselves. A row that is a string is a prompt."""
 _OneJudge = str | os.PathLike[str] | Mapping[str, Any] | Callable[..., Any]
 Judge = _OneJudge | Sequence[_OneJudge]
+Tools = Sequence[str | Callable[..., Any]]
+Environment = str | Callable[..., Any]
 
 S = TypeVar("S", bound=Section)
 
@@ -76,6 +79,14 @@ def as_plain(value: Any, in_this_process: bool = False) -> Any:
 
 def judge_settings(judge: Judge | None, in_this_process: bool = True) -> JudgeSettings | None:
     return None if judge is None else checked(JudgeSettings, as_plain(judge, in_this_process), "judge")
+
+
+def tool_settings(given: Mapping[str, Any], in_this_process: bool = True) -> ToolSettings:
+    """`given` has the keys of ToolSettings, and None for those that keep their default."""
+    values = {key: value for key, value in given.items() if value is not None}
+    if isinstance(values.get("environment"), Mapping):
+        raise InputError("Give several environments as `env.py:NAME`, where NAME is the dict that holds them.")
+    return checked(ToolSettings, as_plain(values, in_this_process))
 
 
 @contextlib.contextmanager

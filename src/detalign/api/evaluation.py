@@ -7,7 +7,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from detalign.api.arguments import Data, Judge, PathLike, as_source, at_least, checked, judge_settings
+from detalign.api.arguments import (
+    Data,
+    Environment,
+    Judge,
+    PathLike,
+    Tools,
+    as_source,
+    at_least,
+    checked,
+    judge_settings,
+    tool_settings,
+)
 from detalign.api.inputs import inputs_of
 from detalign.common.errors import InputError
 from detalign.config.generation import JUDGED_TOKENS, Sampling
@@ -126,6 +137,11 @@ def evaluate(
     task_fewshot: int | None = None,
     task_max_new_tokens: int | None = None,
     task_chat_template: bool = True,
+    tools: Tools | None = None,
+    environment: Environment | None = None,
+    max_turns: int | None = None,
+    tool_timeout: float | None = None,
+    tool_concurrency: int | None = None,
 ) -> Evaluation:
     """As `detalign eval`. The baseline is by default the first model's starting model, and `output` gets the page."""
     names = [os.fspath(one) for one in ([models] if isinstance(models, str | os.PathLike) else models)]
@@ -150,10 +166,15 @@ def evaluate(
         task_max_new_tokens=task_max_new_tokens,
         task_chat_template=task_chat_template,
     )
+    of_tools: dict[str, Any] = {"tools": tools, "environment": environment, "max_turns": max_turns}
+    of_tools |= {"tool_timeout": tool_timeout, "tool_concurrency": tool_concurrency}
+    offered = tool_settings(of_tools)
     if data is None and not on_tasks:
         raise InputError("There is nothing to evaluate on. Give prompts with `--data`, or benchmarks with `--tasks`.")
     if data is None and (judged or columns):
         raise InputError("`--judge` and `--column` are for the prompts of `--data`. Give that, or leave them out.")
+    if data is None and offered.tool_code:
+        raise InputError("`--tool` and `--environment` are for the prompts of `--data`. Give that, or leave them out.")
     if data is None and max_new_tokens is not None:
         raise InputError("`--max-new-tokens` is for the prompts of `--data`. For tasks, give `--task-max-new-tokens`.")
     folders = [*names, base, task_folder]
@@ -178,6 +199,7 @@ def evaluate(
             fresh=fresh,
             no_worse_than=no_worse_than,
             suite=TaskSuite(on_tasks) if on_tasks else None,
+            tools=offered,
         )
         evaluation = Evaluation(evaluate(request), _reads(data, folders, judge))
         if page:

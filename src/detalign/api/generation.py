@@ -7,13 +7,25 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
-from detalign.api.arguments import Data, Judge, PathLike, as_source, at_least, checked, judge_settings
+from detalign.api.arguments import (
+    Data,
+    Environment,
+    Judge,
+    PathLike,
+    Tools,
+    as_source,
+    at_least,
+    checked,
+    judge_settings,
+    tool_settings,
+)
 from detalign.api.inputs import inputs_of
 from detalign.api.rows import Row, written_rows
 from detalign.common.errors import InputError
 from detalign.config.generation import Sampling
 from detalign.config.hyperparameters import cache_folder
 from detalign.config.limits import prompt_too_long
+from detalign.config.tools import ToolSettings
 from detalign.runtime.storage.output import check_file
 from detalign.runtime.storage.resumable import is_resumable
 
@@ -31,6 +43,11 @@ def generate(
     seed: int | None = ...,
     max_tokens_per_batch: int | None = ...,
     trust_remote_code: bool = ...,
+    tools: Tools | None = ...,
+    environment: Environment | None = ...,
+    max_turns: int | None = ...,
+    tool_timeout: float | None = ...,
+    tool_concurrency: int | None = ...,
 ) -> list[str]: ...
 
 
@@ -52,6 +69,11 @@ def generate(
     seed: int | None = ...,
     max_tokens_per_batch: int | None = ...,
     trust_remote_code: bool = ...,
+    tools: Tools | None = ...,
+    environment: Environment | None = ...,
+    max_turns: int | None = ...,
+    tool_timeout: float | None = ...,
+    tool_concurrency: int | None = ...,
 ) -> Sequence[Row]: ...
 
 
@@ -73,6 +95,11 @@ def generate(
     seed: int | None = None,
     max_tokens_per_batch: int | None = None,
     trust_remote_code: bool = False,
+    tools: Tools | None = None,
+    environment: Environment | None = None,
+    max_turns: int | None = None,
+    tool_timeout: float | None = None,
+    tool_concurrency: int | None = None,
 ) -> Sequence[Any]:
     """As `detalign generate`. For `prompt`, the answers' texts in order. For `data`, a row for each of its rows.
 
@@ -89,13 +116,15 @@ def generate(
         Sampling, lengths | {"temperature": temperature, "top_p": top_p, "answers": answers, "seed": seed}
     )
 
-    name = os.fspath(model)
+    of_tools: dict[str, Any] = {"tools": tools, "environment": environment, "max_turns": max_turns}
+    of_tools |= {"tool_timeout": tool_timeout, "tool_concurrency": tool_concurrency}
+    own_tools, name = tool_settings(of_tools), os.fspath(model)
     if data is None:
         unused = {"output": output, "judge": judge, "column": columns, "devices": devices, "overwrite": overwrite}
         if given := [key for key, value in unused.items() if value]:
             raise InputError(f"`--{given[0]}` has no effect with `--prompt`. Put the prompts into a file for `--data`.")
         prompts = [prompt] if isinstance(prompt, str) else list(prompt or ())
-        return _answer_prompts(name, prompts, system, sampling, trust_remote_code)
+        return _answer_prompts(name, prompts, system, sampling, own_tools, trust_remote_code)
 
     at_least(1, devices=devices)
     judge_settings(judge)  # a mistake shows before the slow imports
@@ -104,7 +133,7 @@ def generate(
     with as_source(data, columns) as source:
 
         def write(path: Path) -> None:
-            check_file(path, inputs_of(source, name, judge_settings(judge)), "`--output`", is_resumable)
+            check_file(path, inputs_of(source, name, judge_settings(judge), own_tools), "`--output`", is_resumable)
 
             from detalign.api.local.devices import allocation_of_devices
             from detalign.api.local.launch import Job
@@ -112,8 +141,9 @@ def generate(
 
             allocation = allocation_of_devices(devices)
             judged = judge_settings(judge, in_this_process=not allocation)
+            offered = tool_settings(of_tools, in_this_process=not allocation)
             work = AnswerFile(
-                name, source, path, sampling, judged, system, overwrite, trust_remote_code, cache_folder()
+                name, source, path, sampling, judged, offered, system, overwrite, trust_remote_code, cache_folder()
             )
             if allocation:
                 Job(functools.partial(_on_each_rank, work), allocation).wait()
@@ -128,7 +158,7 @@ def _on_each_rank(work: Any, ask: object) -> None:
 
 
 def _answer_prompts(
-    name: str, prompts: list[str], system: str | None, sampling: Sampling, trust_remote_code: bool
+    name: str, prompts: list[str], system: str | None, sampling: Sampling, tools: ToolSettings, trust_remote_code: bool
 ) -> list[str]:
     from detalign.runtime import sources
 
@@ -143,4 +173,4 @@ def _answer_prompts(
     from detalign.generation.generate import answers
     from detalign.models.loading.opening import open_model
 
-    return list(answers(open_model(source, trust_remote_code), prompts, system, sampling))
+    return list(answers(open_model(source, trust_remote_code), prompts, system, sampling, tools))

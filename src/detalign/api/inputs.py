@@ -7,11 +7,12 @@ from pathlib import Path
 from detalign.common.errors import InputError
 from detalign.config.judge import JudgeSettings
 from detalign.config.sections import Source
+from detalign.config.tools import ToolSettings
 from detalign.config.user_code import file_of
 from detalign.methods import Method
 
 
-def inputs_of(*given: Source | JudgeSettings | str | Path | None) -> Iterator[str | Path]:
+def inputs_of(*given: Source | JudgeSettings | ToolSettings | str | Path | None) -> Iterator[str | Path]:
     """For the `reads` of an output. A folder of data is looked into only if the output exists."""
     for one in given:
         if isinstance(one, Source):
@@ -19,6 +20,8 @@ def inputs_of(*given: Source | JudgeSettings | str | Path | None) -> Iterator[st
         elif isinstance(one, JudgeSettings):
             for part in one.parts:
                 yield from filter(None, (part.reward_model, part.rubric, part.function and file_of(part.function)))
+        elif isinstance(one, ToolSettings):
+            yield from filter(None, map(file_of, one.tool_code))
         elif one:
             yield one
 

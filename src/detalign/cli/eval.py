@@ -63,6 +63,11 @@ def evaluate(
         int | None, typer.Option(min=1, help="The longest answer in a task. [default: the task's]")
     ] = None,
     task_chat_template: Annotated[bool, typer.Option(help="Puts the tasks' questions in the chat template.")] = True,
+    tools: model_options.Tools = None,
+    environment: model_options.Environment = None,
+    max_turns: model_options.MaxTurns = None,
+    tool_timeout: model_options.ToolTimeout = None,
+    tool_concurrency: model_options.ToolConcurrency = None,
 ) -> None:
     """Compare models with a baseline, on your prompts or on benchmarks, and say whether each is better."""
     from detalign.api.evaluation import evaluate, held_page
@@ -93,6 +98,11 @@ def evaluate(
                 task_fewshot=task_fewshot,
                 task_max_new_tokens=task_max_new_tokens,
                 task_chat_template=task_chat_template,
+                tools=tools,
+                environment=environment,
+                max_turns=max_turns,
+                tool_timeout=tool_timeout,
+                tool_concurrency=tool_concurrency,
             )
         if as_json:
             print(json.dumps(evaluation.as_json(), indent=2))

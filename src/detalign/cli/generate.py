@@ -41,6 +41,11 @@ def generate(
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Discards OUT, instead of resuming it.")] = False,
     max_tokens_per_batch: model_options.MaxTokensPerBatch = None,
+    tools: model_options.Tools = None,
+    environment: model_options.Environment = None,
+    max_turns: model_options.MaxTurns = None,
+    tool_timeout: model_options.ToolTimeout = None,
+    tool_concurrency: model_options.ToolConcurrency = None,
 ) -> None:
     """Answer a prompt, or every prompt of a file, through the model's own chat template."""
     from detalign.api.generation import generate
@@ -64,6 +69,11 @@ def generate(
         seed=seed,
         max_tokens_per_batch=max_tokens_per_batch,
         trust_remote_code=trust_remote_code,
+        tools=tools,
+        environment=environment,
+        max_turns=max_turns,
+        tool_timeout=tool_timeout,
+        tool_concurrency=tool_concurrency,
     )
     if prompt:
         print("\n\n".join(map(visible, found)), flush=True)

@@ -34,6 +34,16 @@ TopP = Annotated[float, typer.Option(min=0, max=1, help="Samples from this much 
 MaxTokensPerBatch = Annotated[
     int | None, typer.Option(min=1, help="The tokens in one generated batch. On a GPU, by default what fits.")
 ]
+Tools = Annotated[
+    list[str] | None,
+    typer.Option("--tool", metavar="tools.py:name", help="A function that the model may call. Repeat it."),
+]
+Environment = Annotated[
+    str | None, typer.Option(metavar="env.py:Name", help="A class whose methods the model may call, as in TRL.")
+]
+MaxTurns = Annotated[int | None, typer.Option(min=1, help="The most assistant turns in an answer with tools.")]
+ToolTimeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="For one call of a tool. [default: 60]")]
+ToolConcurrency = Annotated[int | None, typer.Option(min=1, help="Calls of tools at once. [default: 32]")]
 
 
 def parse_judge(given: str | None) -> Any:

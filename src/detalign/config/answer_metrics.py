@@ -19,6 +19,8 @@ JUDGE_METRICS: dict[str, Direction | None] = {
     **dict.fromkeys(("eval_win_rate", "eval_lc_win_rate", "eval_score"), "higher"),
     "eval_unjudged_rate": "lower",
 }
+TOOL_METRICS: dict[str, Direction | None] = {"eval_tool_calls": None, "eval_tool_failures": "lower"}
+"""For each answer, where the model has tools."""
 
 _OF_THE_LOOP = {
     "step", "group", "epoch", "batches", "learning_rate", "grad_norm", "tokens_per_second", "effective_token_ratio",
@@ -28,7 +30,7 @@ _OF_THE_LOOP = {
 
 def is_built_in(name: str, of_the_objective: Iterable[Metric]) -> bool:
     """Whether a trial logs this name itself, so that a metric from a user's function cannot have it."""
-    of_answers = {known.removeprefix("eval_") for known in ANSWER_METRICS | JUDGE_METRICS}
+    of_answers = {known.removeprefix("eval_") for known in ANSWER_METRICS | JUDGE_METRICS | TOOL_METRICS}
     return name in _OF_THE_LOOP | of_answers | {metric.name for metric in of_the_objective}
 
 

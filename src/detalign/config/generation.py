@@ -8,6 +8,7 @@ from detalign.config.base import Section
 from detalign.config.limits import AnswerCount
 from detalign.config.roles import MAY_CHANGE, PUBLIC
 from detalign.config.sections import Sources
+from detalign.config.tools import ToolSettings
 
 MAX_TOKENS_PER_BATCH = 32_768
 """On the CPU, and in estimates. On a GPU the default comes from its free memory."""
@@ -55,7 +56,9 @@ class Sampling(SamplingSettings):
         return self.model_copy(update=changes)
 
 
-class Generation(SamplingSettings):
+class Generation(ToolSettings, SamplingSettings):
+    """Without tools of its own, validation has those of `on_policy`."""
+
     prompts: Annotated[PositiveInt | None, PUBLIC] = None
     """The most held-out prompts that are answered. Default: 256, or 16 with no judge."""
     datasets: Annotated[Sources, PUBLIC] = []

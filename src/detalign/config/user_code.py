@@ -1,5 +1,6 @@
 """A user's function, named as `file.py:name` or `package.module:name`."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -8,7 +9,8 @@ import re
 import symtable
 import sys
 import traceback
-from collections.abc import Callable, Container
+import types
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ FUNCTION_NAME = re.compile(r"(.+\.py|(?!(experiment|trial):)[A-Za-z_][\w.]*):[A-
 _CALLER = "__caller__"
 """Stands for a module in the names of functions that have none, such as a lambda."""
 _registered: dict[str, Callable[..., Any]] = {}
+_files_run: list[dict[Path, types.ModuleType]] = []
 
 
 def register(function: Callable[..., Any], own_name: str, taken: Container[str] = ()) -> str:
@@ -62,7 +65,23 @@ def check_function(name: str) -> None:
         raise InputError(f"{where} has no `{attribute}`. {suggest(attribute, defined)}")
 
 
+@contextlib.contextmanager
+def running_files_once() -> Iterator[None]:
+    """Meanwhile the tools and the judges of one file share its globals, as they would in a script."""
+    _files_run.append({})
+    try:
+        yield
+    finally:
+        _files_run.pop()
+
+
 def load_function(name: str) -> Callable[..., Any]:
+    if not callable(function := load_object(name)):
+        raise InputError(f"Cannot load {name}: `{name.rpartition(':')[2]}` is not a function.")
+    return function
+
+
+def load_object(name: str) -> Any:
     """It can import modules beside its file, or in the working folder."""
     if name in _registered:
         return _registered[name]
@@ -72,17 +91,21 @@ def load_function(name: str) -> Callable[..., Any]:
     if (folder := str(path.parent if path else Path.cwd())) not in sys.path:
         sys.path.append(folder)
     try:
-        module = run_file(path) if path else importlib.import_module(where)
+        module = _run(path) if path else importlib.import_module(where)
     except (Exception, SystemExit) as error:
         raise InputError(f"Cannot load {name}: {describe_error(error)}") from None
     try:
-        function = functools.reduce(getattr, attribute.split("."), module)
+        return functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
         known = [key for key in dir(module) if not key.startswith("_")]
         raise InputError(f"Cannot load {name}: {where} has no `{attribute}`. {suggest(attribute, known)}") from None
-    if not callable(function):
-        raise InputError(f"Cannot load {name}: `{attribute}` is not a function.")
-    return function
+
+
+def _run(path: Path) -> types.ModuleType:
+    modules = _files_run[-1] if _files_run else {}
+    if (key := path.resolve()) not in modules:
+        modules[key] = run_file(path)
+    return modules[key]
 
 
 def describe_error(error: BaseException) -> str:

@@ -18,11 +18,14 @@ from detalign.data.prompts import Asked, Prompt
 from detalign.data.tokenize.tokenizer import tokenizer_fingerprint
 from detalign.evaluation.comparison import LOST_NATS, AnswerPair, Comparison, JudgedAnswer, loops
 from detalign.evaluation.conditions import Conditions
-from detalign.generation.completion import Completion
-from detalign.generation.generator import complete
+from detalign.generation.completion import Completion, CompletionReader
 from detalign.generation.judges.base import Judge, Judgement, Response
+from detalign.generation.responses import respond
 from detalign.generation.sampler import Sampler
-from detalign.methods.records import Answer, Example, Ids
+from detalign.generation.tools.agent import Agent
+from detalign.generation.tools.completion import ToolCompletion, ToolResult
+from detalign.generation.tools.toolbox import tools_identity
+from detalign.methods.records import Example, Ids
 from detalign.models.scorer import Scorer
 from detalign.models.scoring import score_examples
 from detalign.runtime.distributed import ranks
@@ -42,26 +45,56 @@ class Questions:
     ids: Sequence[Ids]
     tokenizer: Any
     sampling: Sampling
+    agent: Agent | None = None
 
     @classmethod
-    def of(cls, asked: Sequence[Asked], model: int, tokenizer: Any, sampling: Sampling) -> "Questions":
+    def of(
+        cls, asked: Sequence[Asked], model: int, tokenizer: Any, sampling: Sampling, agent: Agent | None = None
+    ) -> "Questions":
         """`model` says which of the encoders was its own."""
-        return cls([one.prompt for one in asked], [one.ids[model] for one in asked], tokenizer, sampling)
+        return cls([one.prompt for one in asked], [one.ids[model] for one in asked], tokenizer, sampling, agent)
 
     def ask(self, scorer: Scorer, title: str) -> list[Response]:
         """Prompt by prompt, and each prompt's answers in a row."""
         with progress_bar(title, len(self.prompts)) as advance:
             keys = [prompt.key for prompt in self.prompts]
-            found = complete(
-                Sampler(scorer, self.tokenizer), self.ids, self.sampling, keys, progress=lambda n: advance(n, "")
+            sampler = Sampler(scorer, self.tokenizer)
+            found = respond(
+                sampler, self.agent, self.prompts, self.ids, self.sampling, keys, progress=lambda n: advance(n, "")
             )
-        return [Response(prompt, one) for prompt, answers in zip(self.prompts, found, strict=True) for one in answers]
+        return [response for responses in found for response in responses]
 
     def examples(self, responses: Sequence[Response]) -> list[Example]:
         return [
-            Example(self.ids[index // self.sampling.answers], (Answer.trained(response.completion.ids),))
+            Example(*response.completion.branches(self.ids[index // self.sampling.answers]))
             for index, response in enumerate(responses)
         ]
+
+    def restored(self, stored: Sequence[dict[str, Any]]) -> list[Response]:
+        """From what `_stored` made of each answer."""
+        prompts = (prompt for prompt in self.prompts for _ in range(self.sampling.answers))
+        if not self.agent:
+            return [Response(prompt, Completion(**one)) for prompt, one in zip(prompts, stored, strict=True)]
+        reader = CompletionReader(self.tokenizer, {token for one in stored for token in one["stops"]})
+        responses = []
+        for prompt, one in zip(prompts, stored, strict=True):
+            turns = [(ids, [ToolResult(**result) for result in results]) for ids, results in one["turns"]]
+            responses.append(Response(*self.agent.replay(reader, prompt, turns, self.sampling.max_new_tokens)))
+        return responses
+
+
+def _stored(answer: Completion) -> dict[str, Any]:
+    if not isinstance(answer, ToolCompletion):
+        return dataclasses.asdict(answer)
+    return {
+        "turns": [(turn.answer.ids, list(map(dataclasses.asdict, turn.results))) for turn in answer.turns],
+        "stops": [turn.answer.ids[-1] for turn in answer.turns if turn.answer.stopped],
+    }
+
+
+def _logps(scorer: Scorer, examples: Sequence[Example], budget: int) -> list[Any]:
+    """Of each answer's sampled tokens, over all its branches."""
+    return list(map(np.concatenate, score_examples(scorer, examples, budget)))
 
 
 @dataclass(frozen=True)
@@ -77,27 +110,31 @@ def baseline_answers(
 ) -> Baseline:
     """`scorer` is called only if the cache lacks them. `model_key` holds its files, stop tokens and arithmetic."""
 
-    def compute() -> list[dict[str, Any]]:
+    def answer() -> tuple[list[Response], list[list[float]]]:
         model = scorer()
         responses = questions.ask(model, "Answering with the baseline")
-        logps = score_examples(model, questions.examples(responses), budget)
-        if not all(np.isfinite(values).all() for (values,) in logps):
+        logps = _logps(model, questions.examples(responses), budget)
+        if not all(np.isfinite(values).all() for values in logps):
             raise DetalignError(f"{name} has log-probs that are not finite. Its weights are damaged, or overflow fp16.")
-        rows = zip(responses, logps, strict=True)
-        return [{"completion": dataclasses.asdict(r.completion), "logps": values.tolist()} for r, (values,) in rows]
+        return responses, [values.tolist() for values in logps]
+
+    def compute() -> list[dict[str, Any]]:
+        return [{"completion": _stored(one.completion), "logps": logps} for one, logps in zip(*answer(), strict=True)]
 
     def key() -> str:
         both = zip(questions.prompts, questions.ids, strict=True)
         asked = [(prompt.key, prefix_identity(ids).tolist()) for prompt, ids in both]
         how = questions.sampling.model_dump()
-        return hash_value([_VERSION, model_key, tokenizer_fingerprint(questions.tokenizer), asked, how])
+        with_tools = [tools_identity(tools), tools.tool_timeout] if tools else []
+        return hash_value([_VERSION, model_key, tokenizer_fingerprint(questions.tokenizer), asked, how, *with_tools])
 
+    tools = questions.agent.toolbox.settings if questions.agent else None
+    if tools and tools.environment:  # a judge reads the environments themselves, which cannot be stored
+        responses, logps = answer()
+        return Baseline(responses, questions.examples(responses), logps)
     entry = Entry(cache, "answers", ranks.on_rank_zero(key)[:32])
     rows = computed_once(entry, compute, {"model": name, "examples": len(questions.prompts)})
-    responses = [
-        Response(questions.prompts[index // questions.sampling.answers], Completion(**row["completion"]))
-        for index, row in enumerate(rows)
-    ]
+    responses = questions.restored([row["completion"] for row in rows])
     return Baseline(responses, questions.examples(responses), [row["logps"] for row in rows])
 
 
@@ -116,9 +153,9 @@ def model_answers(questions: Questions, scorer: Scorer, baseline: Baseline | Non
     """Without `baseline`, for a model with another tokenizer, there is no KL."""
     responses, ratios = questions.ask(scorer, "Answering"), None
     if baseline:
-        found = zip(score_examples(scorer, baseline.examples, budget), baseline.logps, strict=True)
+        found = zip(_logps(scorer, baseline.examples, budget), baseline.logps, strict=True)
         # Weights that have diverged give NaN, and such a model is as far away as any.
-        ratios = [np.nan_to_num(mine - np.array(theirs), nan=-np.inf, neginf=-np.inf) for (mine,), theirs in found]
+        ratios = [np.nan_to_num(mine - np.array(theirs), nan=-np.inf, neginf=-np.inf) for mine, theirs in found]
         ratios = [values.clip(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO) for values in ratios]
     half = scorer.placement.compute_dtype != torch.float32
     return ModelAnswers(responses, ratios, half, questions.sampling.max_new_tokens)
@@ -159,8 +196,18 @@ def compare(
 
 
 def judged_answer(completion: Completion, score: float | None, parts: dict[str, float] | None = None) -> JudgedAnswer:
-    text, ids = completion.judged, completion.ids
-    return JudgedAnswer(text, len(ids), completion.stopped, loops(ids), score, completion.reasoning, parts or {})
+    counts = completion.tool_counts
+    return JudgedAnswer(
+        completion.judged,
+        len(completion.ids),
+        completion.stopped,
+        any(map(loops, completion.ids_by_turn)),  # calls of one tool are much alike, and are no loop
+        score,
+        completion.reasoning,
+        parts or {},
+        tool_calls=None if counts is None else counts["call"],
+        tool_failures=None if counts is None else counts["failure"],
+    )
 
 
 def judge_notes(judge: Judge | None, trained_with: dict[str, Any]) -> list[str]:

@@ -48,6 +48,9 @@ class JudgedAnswer:
     reasoning: str = ""
     part_scores: dict[str, float] = field(default_factory=dict)
     """Under a list of judges, the score from each."""
+    tool_calls: int | None = None
+    """None if the model had no tools."""
+    tool_failures: int | None = None
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ def answer_estimates(keys: Sequence[str], answers: Sequence[JudgedAnswer]) -> di
         "eval_answer_tokens": [answer.tokens for answer in answers],
         "eval_stop_rate": [answer.stopped for answer in answers],
         "eval_repeat_rate": [answer.loops for answer in answers],
+        "eval_tool_calls": [answer.tool_calls for answer in answers],
+        "eval_tool_failures": [answer.tool_failures for answer in answers],
     }
     for part in dict.fromkeys(part for answer in answers for part in answer.part_scores):
         columns[PART_SCORE + part] = [answer.part_scores.get(part) for answer in answers]

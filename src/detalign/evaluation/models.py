@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from detalign.common.errors import InputError
-from detalign.common.terminal import notice, progress_bar
+from detalign.common.terminal import notice, progress_bar, warn
 from detalign.config.generation import SCORING_TOKENS, Sampling
 from detalign.config.judge import JudgeSettings
 from detalign.config.sections import Source
+from detalign.config.tools import ToolSettings
+from detalign.config.user_code import running_files_once
 from detalign.data.prompts import Asked, Prompt, SkippedRow, read_prompts
 from detalign.data.read.locate import locate
 from detalign.data.scoring import pairs_at
@@ -24,6 +26,8 @@ from detalign.evaluation.tasks import TaskResults, TaskSuite
 from detalign.generation.generate import encoder_of
 from detalign.generation.judges import open_judge
 from detalign.generation.judges.base import Judgement
+from detalign.generation.tools.agent import Agent
+from detalign.generation.tools.toolbox import Toolbox
 from detalign.methods import method_named
 from detalign.methods.records import Example
 from detalign.models.loading.inference import InferenceModel, shared_batch_tokens
@@ -50,6 +54,7 @@ class EvalRequest:
     scores_pairs: bool
     no_worse_than: float | None
     suite: TaskSuite | None
+    tools: ToolSettings
 
 
 class _Contestant:
@@ -82,6 +87,14 @@ class _Contestant:
         is_same = ours.get_vocab() == theirs.get_vocab() and ours.chat_template == theirs.chat_template
         return is_same and self.opened.limit >= other.opened.limit
 
+    def borrow_template(self, model: "_Contestant") -> None:
+        """For a baseline whose own has no tools. Validation gives the starting model the trial's template too."""
+        is_lacking = self.encoder.template.tool_support < model.encoder.template.tool_support
+        if is_lacking and self.tokenizer.get_vocab() == model.tokenizer.get_vocab():
+            notice(f"The chat template of {self.name} cannot call tools, so it gets that of {model.name}.")
+            self.tokenizer.chat_template = model.tokenizer.chat_template
+            self.encoder = encoder_of(self.opened)
+
     def stays_near(self, baseline: "_Contestant") -> bool:
         """Whether it was trained from the baseline, by a method that is meant to stay near its start."""
         if not sources.began_with(self.source.trained_with().get("model_fingerprint"), [baseline.source] * 2):
@@ -89,6 +102,7 @@ class _Contestant:
         return method_named(read_manifest(self.source.adapter or Path(self.source.weights)).method).stays_near_start
 
 
+@running_files_once()
 def evaluate(request: EvalRequest) -> EvalResults:
     models, base = _open(request)
     everyone = [*models, *filter(None, [base])]
@@ -114,7 +128,7 @@ def evaluate(request: EvalRequest) -> EvalResults:
 def _open(request: EvalRequest) -> tuple[list[_Contestant], _Contestant | None]:
     """The models and the baseline. All are language models, or all are reward models."""
     cache, base = request.cache, None
-    to_score = not (request.baseline or request.judge or request.suite)
+    to_score = not (request.baseline or request.judge or request.suite or request.tools.tool_code)
 
     def opened(source: sources.ModelSource) -> _Contestant:
         return _Contestant(open_model(source, request.trust_remote_code, to_score))
@@ -124,6 +138,8 @@ def _open(request: EvalRequest) -> tuple[list[_Contestant], _Contestant | None]:
     if are_reward_models := not request.suite and all(model.opened.is_reward_model for model in models):
         if request.baseline or request.judge:
             raise InputError("A reward model writes no answers to compare. Leave out `--baseline` and `--judge`.")
+        if request.tools.tool_code:
+            raise InputError("A reward model calls no tools. Leave out `--tool` and `--environment`.")
     elif request.baseline:
         base = opened(sources.resolve(request.baseline, cache))
     elif first.adapter or first.trained_with():
@@ -133,7 +149,18 @@ def _open(request: EvalRequest) -> tuple[list[_Contestant], _Contestant | None]:
         raise InputError(f"{needs} compares a model with another. Name that one with `--baseline`.")
     for model in [] if are_reward_models else filter(None, [*models, base]):
         model.opened.require_language_model()
+    if base and request.tools.tool_code:
+        base.borrow_template(models[0])
+    elif request.data and not request.tools.tool_code:
+        _warn_if_trained_with_tools(models)
     return models, base
+
+
+def _warn_if_trained_with_tools(models: list[_Contestant]) -> None:
+    for model in models:
+        section = model.source.trained_with().get("on_policy") or {}
+        if section.get("tools") or section.get("environment"):
+            warn(f"{model.name} was trained with tools, and has none here. Name them with `--tool` or `--environment`.")
 
 
 class _OnPrompts:
@@ -142,7 +169,10 @@ class _OnPrompts:
     def __init__(self, request: EvalRequest, data: Source, models: list[_Contestant], base: _Contestant | None) -> None:
         self._request, self._models, self._base = request, models, base
         cache, self._everyone = request.cache, [*models, *filter(None, [base])]
-        self._judge = open_judge(request.judge, cache) if request.judge else None
+        toolbox = self._toolbox = Toolbox.of(request.tools)
+        self._agents = {one: Agent(toolbox, one.encoder, one.tokenizer, one.name) for one in self._everyone if toolbox}
+        judge = toolbox.with_own_reward(None) if toolbox and not request.judge else request.judge
+        self._judge = open_judge(judge, cache, toolbox=toolbox) if judge else None
         self._history = JudgeHistory.of(request.judge, cache)
         self._lineages = {model: lineage_of(model.source, cache) for model in self._everyone}
         self._unseen = UnseenPrompts([*self._lineages.values(), *self._history.lineages])
@@ -164,6 +194,7 @@ class _OnPrompts:
             notice(f"{len(keys):,} rows hold {distinct:,} different prompts, and each counts once.")
         if len(prompts) < (usable := distinct - len(unseen.left_out)):
             notice(f"Using {len(prompts):,} of {usable:,} prompts. `--prompts` sets how many.")
+        prompts = list(map(self._toolbox.offered_to, prompts)) if self._toolbox else prompts
         encoders = [model.encoder for model in self._everyone if not model.opened.is_reward_model]
         asked = unseen.encoded(prompts, encoders, request.sampling.max_new_tokens)
         if not asked and unseen.left_out:
@@ -181,7 +212,8 @@ class _OnPrompts:
         return list(map(self._ranking if self._models[0].opened.is_reward_model else self._alone, self._models))
 
     def _questions(self, model: _Contestant) -> Questions:
-        return Questions.of(self._asked, self._everyone.index(model), model.tokenizer, self._request.sampling)
+        index, sampling = self._everyone.index(model), self._request.sampling
+        return Questions.of(self._asked, index, model.tokenizer, sampling, self._agents.get(model))
 
     def _pairs(self, model: _Contestant) -> list[Example]:
         return pairs_at(self._part, model.encoder, self._keys) if self._request.scores_pairs else []
@@ -210,6 +242,7 @@ class _OnPrompts:
         agreed = None
         if judge:
             judge.prepare(baseline.responses)
+        if judge and not self._toolbox:  # the file's pairs were not written with the tools
             prompts = [one.prompt for one in self._asked]
             agreed = agreement(judge, self._history, prompts, [self._part], base.encoder, base.tokenizer, cache)
 

@@ -7,13 +7,17 @@ from dataclasses import replace
 from detalign.common.errors import InputError
 from detalign.common.terminal import notice, warn
 from detalign.config.generation import Sampling
+from detalign.config.tools import ToolSettings
+from detalign.config.user_code import running_files_once
 from detalign.data.conversation import Conversation, Turn, Unusable
 from detalign.data.prompts import Prompt
 from detalign.data.tokenize.encoding import Encoder, Recipe
 from detalign.data.tokenize.tokenizer import PLAIN, adds_bos
 from detalign.data.tokenize.truncation import TOO_LONG, Limits
-from detalign.generation.generator import complete
+from detalign.generation.responses import respond
 from detalign.generation.sampler import Sampler
+from detalign.generation.tools.agent import Agent
+from detalign.generation.tools.toolbox import Toolbox
 from detalign.methods.records import Ids
 from detalign.models.loading.inference import InferenceModel
 from detalign.models.loading.opening import Opened
@@ -38,22 +42,28 @@ def with_system(prompt: Prompt, system: str | None) -> Prompt:
     return replace(prompt, conversation=replace(prompt.conversation, prompt=[Turn("system", system), *turns]))
 
 
-def answers(opened: Opened, texts: Sequence[str], system: str | None, sampling: Sampling) -> Iterator[str]:
+def answers(
+    opened: Opened, texts: Sequence[str], system: str | None, sampling: Sampling, tools: ToolSettings
+) -> Iterator[str]:
     opened.require_language_model()
     encoder = encoder_of(opened)
+    with running_files_once():
+        agent = Agent(toolbox, encoder, opened.tokenizer, opened.name) if (toolbox := Toolbox.of(tools)) else None
 
-    def encode(text: str) -> Ids:
-        prompt = Prompt(0, Conversation([Turn("user", text)], []), True, {}, "`--prompt`")
+    def encode(prompt: Prompt) -> Ids:
         try:
-            return with_system(prompt, system).ids(encoder, sampling.max_new_tokens)
+            return prompt.ids(encoder, sampling.max_new_tokens)
         except Unusable as reason:
             fix = f" It has only {opened.limit:,} positions. Shorten the prompt." * (str(reason) == TOO_LONG)
             raise InputError(f"{opened.name} cannot answer the prompt: {reason}.{fix}") from None
 
-    prompts = list(map(encode, texts))
+    asked = (Prompt(0, Conversation([Turn("user", text)], []), True, {}, "`--prompt`") for text in texts)
+    prompts = [with_system(prompt, system) for prompt in asked]
+    ids = list(map(encode, prompts))
     sampler = Sampler(InferenceModel.whole(opened).generator(), opened.tokenizer)
     # Keyed by their index, as the rows of a file are, so that a prompt that is repeated gets another answer.
-    for answer in itertools.chain.from_iterable(complete(sampler, prompts, sampling, keys=range(len(prompts)))):
+    found = respond(sampler, agent, prompts, ids, sampling, keys=range(len(prompts)))
+    for answer in (response.completion for response in itertools.chain.from_iterable(found)):
         yield answer.whole
         if not answer.stopped:
             notice(f"The answer was truncated at {len(answer.ids)} tokens, before the model ended its turn.")

@@ -9,7 +9,7 @@ import numpy as np
 from detalign.config.generation import Sampling
 from detalign.data.identity import prefix_identity
 from detalign.data.tokenize.tokenizer import stop_token_ids
-from detalign.generation.completion import Completion, CompletionReader
+from detalign.generation.completion import Completion, CompletionReader, Schemas
 from detalign.methods.records import Ids
 from detalign.models.scorer import Scorer
 
@@ -47,14 +47,18 @@ def complete(
     keys: Sequence[int] | None = None,
     logps: bool = False,
     progress: Progress = lambda done: None,
+    tools: Sequence[Schemas] | None = None,
 ) -> list[list[Completion]]:
-    """The answers to each prompt. Prompts with equal `keys`, by default a hash of their ids, get equal noise."""
+    """The answers to each prompt. Prompts with equal `keys`, by default a hash of their ids, get equal noise.
+
+    `tools` has each prompt's, where the calls are going to be run.
+    """
     if not prompts:
         return []
     sampled = generator.sample(prompts, sampling, keys or list(map(_hash, prompts)), logps, progress)
     return [
-        [generator.reader.read(prompt, one.ids, one.logps) for one in answers]
-        for prompt, answers in zip(prompts, sampled, strict=True)
+        [generator.reader.read(prompt, one.ids, one.logps, schemas) for one in answers]
+        for prompt, answers, schemas in zip(prompts, sampled, tools or [None] * len(prompts), strict=True)
     ]
 
 

@@ -31,7 +31,7 @@ Versions = Iterator[tuple[str, str]]
 
 _CORRECTABLE = "the file "
 """Users correct a loss that raised and then resume, so its change is told, and not refused."""
-_JUDGE_CODE, _RUBRIC = "the code of the judge ", "the judge's rubric "
+_JUDGE_CODE, _RUBRIC, _TOOL_CODE = "the code of the judge ", "the judge's rubric ", "the code of the tool "
 
 
 def check_inputs(hp: Method, pinned: Mapping[str, str], local_only: bool = False) -> dict[str, str]:
@@ -43,7 +43,7 @@ def check_inputs(hp: Method, pinned: Mapping[str, str], local_only: bool = False
     changed = [name for name, version in found.items() if pinned.get(name, version) != version]
     changed += _judges_edited_since_the_first_release(hp, pinned)
     if refused := [name for name in changed if not name.startswith(_CORRECTABLE)]:
-        of_judges = all(name.startswith((_JUDGE_CODE, _RUBRIC)) for name in refused)
+        of_judges = all(name.startswith((_JUDGE_CODE, _RUBRIC, _TOOL_CODE)) for name in refused)
         raise InputError(
             f"Since this experiment began, {' and '.join(refused)} changed, so its results would not compare. "
             + "A judge's code includes the modules that it imports. " * any(_JUDGE_CODE in name for name in refused)
@@ -82,7 +82,9 @@ class _Inputs:
         if hp.chat_template:
             yield bind(_file, "the chat template ", hp.chat_template)
         yield from (bind(_judge, judge) for judge in hp.judges)
-        losses = [file_of(name) for key, names in hp.user_functions.items() if key != "judge" for name in names]
+        yield from (bind(_tool, name) for name in hp.user_functions.get("tools", ()))
+        functions = hp.user_functions.items()
+        losses = [file_of(name) for key, names in functions if key not in ("judge", "tools") for name in names]
         yield from (bind(_file, _CORRECTABLE, path) for path in losses if path)
 
     def _model(self, name: str, revision: str | None = None, base: str | None = None, nested: bool = False) -> Versions:
@@ -138,6 +140,10 @@ def _judge(judge: JudgeSettings) -> Versions:
         yield f"{_JUDGE_CODE}{judge.function}", hash_function(judge.function)
     if judge.rubric:
         yield f"{_RUBRIC}{judge.rubric}", hash_value(read_rubric(judge.rubric))
+
+
+def _tool(name: str) -> Versions:
+    yield f"{_TOOL_CODE}{name}", hash_function(name)
 
 
 def _file(role: str, name: str | Path) -> Versions:

@@ -13,6 +13,7 @@ from detalign.data.prompts import Asked, SkippedRow
 from detalign.generation.answer_file.rows import other_columns, stored_prompt
 
 JUDGE_IDENTITY = "judge_identity"
+TOOLS = "the tools"
 
 
 def differs_only_by_truncation(
@@ -41,7 +42,7 @@ def must_score_again(
     stored: dict[str, Any], settings: dict[str, Any], judge: JudgeSettings | None, output: Path
 ) -> bool:
     """True if the judge has its old name and other content. Any other change is refused."""
-    before = stored["settings"]
+    before = {TOOLS: None} | stored["settings"]
     if "judge_file" not in before:
         is_same = before[JUDGE_IDENTITY] == settings[JUDGE_IDENTITY]
     else:  # only a function's file was hashed

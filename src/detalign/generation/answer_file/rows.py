@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from detalign.common.errors import InputError
 from detalign.data.layouts.columns import KNOWN
 from detalign.data.layouts.values import normal
 from detalign.data.prompts import Prompt, SkippedRow
@@ -16,6 +17,11 @@ def answered_row(
     encoder: Encoder, tokenizer: Any, responses: list[Response], scores: list[float | None] | None
 ) -> dict[str, Any]:
     prompt = responses[0].prompt
+    if any(response.prompt.conversation.prompt != prompt.conversation.prompt for response in responses):
+        raise InputError(
+            f"The environment's `reset` gave the answers to {prompt.origin} different observations, and a row holds "
+            "one prompt. Take the task from the row's columns, or set `--answers 1`."
+        )
     conversation, answers = prompt.conversation, [response.completion for response in responses]
     row: dict[str, Any] = {
         "prompt": stored_prompt(prompt),

@@ -9,29 +9,60 @@ from detalign.data.conversation import Conversation, Turn, Unusable
 from detalign.data.tokenize.encoding import Encoder
 from detalign.data.tokenize.thought import THINK
 from detalign.generation.completion import Completion
+from detalign.generation.tools.agent import StoredTurn
+from detalign.generation.tools.completion import ToolCompletion, ToolResult
+from detalign.generation.tools.history import turns_of
 
 
-def stored_answers(
-    answers: Sequence[Completion], asked: Conversation, encoder: Encoder, tokenizer: Any
-) -> list[str] | list[dict[str, Any]]:
-    """Texts, or messages if any answer has parts."""
+def stored_answers(answers: Sequence[Completion], asked: Conversation, encoder: Encoder, tokenizer: Any) -> list[Any]:
+    """Texts, or messages if any answer has parts. With tools, each is a list of messages."""
+    if with_tools := [answer for answer in answers if isinstance(answer, ToolCompletion)]:
+        return [list(map(_message, _turns(answer, asked, encoder, tokenizer))) for answer in with_tools]
     turns = [_turn(answer, asked, encoder, tokenizer) for answer in answers]
     if not any(turn.extra for turn in turns):
         return [turn.text for turn in turns]
-    return [{"role": turn.role, "content": turn.text, **turn.extra} for turn in turns]
+    return list(map(_message, turns))
+
+
+def _message(turn: Turn) -> dict[str, Any]:
+    return {"role": turn.role, "content": turn.text, **turn.extra}
+
+
+def _as_turn(message: dict[str, Any]) -> Turn:
+    extra = {key: value for key, value in message.items() if key not in ("role", "content")}
+    return Turn(message.get("role", "assistant"), message["content"], extra)
+
+
+def _turns(answer: ToolCompletion, asked: Conversation, encoder: Encoder, tokenizer: Any) -> list[Turn]:
+    earlier = [turn for one in answer.turns[:-1] for turn in turns_of(encoder.template, one.answer, one.results)]
+    so_far = replace(asked, prompt=asked.prompt + earlier)
+    return [*earlier, _turn(answer.turns[-1].answer, so_far, encoder, tokenizer)]
+
+
+def stored_turns(
+    messages: list[dict[str, Any]], finished: bool, asked: Conversation, encoder: Encoder, tokenizer: Any
+) -> list[StoredTurn]:
+    """As `stored_ids`, for an answer with tools."""
+    turns: list[tuple[list[int], list[ToolResult]]] = []
+    for index, message in enumerate(messages):
+        if message["role"] == "tool":
+            turns[-1][1].append(ToolResult(message["name"], message["content"]))
+            continue
+        so_far = replace(asked, prompt=[*asked.prompt, *map(_as_turn, messages[:index])])
+        ids = stored_ids(message, finished or index < len(messages) - 1, so_far, encoder, tokenizer)
+        turns.append((ids or [tokenizer.eos_token_id], []))
+    return list(turns)
 
 
 def stored_ids(
     stored: str | dict[str, Any], finished: bool, asked: Conversation, encoder: Encoder, tokenizer: Any
 ) -> list[int]:
     """The tokens of an answer from `stored_answers`, as training would give them."""
-    message = {"content": stored} if isinstance(stored, str) else stored
-    extra = {key: value for key, value in message.items() if key not in ("role", "content")}
-    turn = Turn("assistant", message["content"], extra)
+    turn = _as_turn({"content": stored} if isinstance(stored, str) else stored)
     text = turn.text + tokenizer.eos_token * finished
     if not asked.plain:
         with contextlib.suppress(Unusable):
-            is_whole = finished and not (turn.is_blank and extra)
+            is_whole = finished and not (turn.is_blank and turn.extra)
             text = encoder.answer_text(asked, replace(turn, finished=is_whole))
     return tokenizer.encode(text, add_special_tokens=False)
 

@@ -18,20 +18,24 @@ from detalign.common.terminal import notice, progress_bar, warn
 from detalign.config.generation import MOST_ROWS, Sampling
 from detalign.config.judge import JudgeSettings
 from detalign.config.sections import Source
+from detalign.config.tools import ToolSettings
+from detalign.config.user_code import running_files_once
 from detalign.data.identity import prefix_identity
 from detalign.data.prompts import Asked, Prompt, SkippedRow, counted_reasons, encode_prompts, read_prompts
 from detalign.data.tokenize.tokenizer import stop_token_ids
-from detalign.generation.answer_file.resuming import JUDGE_IDENTITY, differs_only_by_truncation, must_score_again
+from detalign.generation.answer_file.resuming import JUDGE_IDENTITY, TOOLS, differs_only_by_truncation, must_score_again
 from detalign.generation.answer_file.rows import answered_row, skipped_row
-from detalign.generation.answer_file.stored_answers import stored_ids
+from detalign.generation.answer_file.stored_answers import stored_ids, stored_turns
 from detalign.generation.completion import Completion, CompletionReader
 from detalign.generation.generate import encoder_of, with_system
-from detalign.generation.generator import complete
 from detalign.generation.judges import open_judge
 from detalign.generation.judges.base import Judge, Response
 from detalign.generation.judges.identity import fallible_identities, judge_identity
 from detalign.generation.judges.ranking import score_lists
+from detalign.generation.responses import respond
 from detalign.generation.sampler import Sampler
+from detalign.generation.tools.agent import Agent
+from detalign.generation.tools.toolbox import Toolbox, tools_identity
 from detalign.models.loading.inference import InferenceModel
 from detalign.models.loading.opening import open_model
 from detalign.runtime import sources
@@ -52,11 +56,13 @@ class AnswerFile:
     output: Path
     sampling: Sampling
     judge: JudgeSettings | None
+    tools: ToolSettings
     system: str | None
     overwrite: bool
     trust_remote_code: bool
     cache: Path
 
+    @running_files_once()
     def write(self) -> None:
         """In one process, or on every rank that a launcher started. Rank 0 writes the file."""
         join_ranks(local_device(), False, _TIMEOUT_SECONDS)
@@ -66,6 +72,10 @@ class AnswerFile:
             self._opened = open_model(source, self.trust_remote_code)
             self._opened.require_language_model()
             self._encoder = encoder_of(self._opened)
+            toolbox = self._toolbox = Toolbox.of(self.tools)
+            self._agent = Agent(toolbox, self._encoder, self._opened.tokenizer, self.name) if toolbox else None
+            if toolbox and not self.judge:
+                self.judge = toolbox.with_own_reward(None)
             self._write(file)
 
     def _write(self, file: ResumableOutput) -> None:
@@ -79,8 +89,14 @@ class AnswerFile:
         if stored["finished"] and not rescore:
             notice(f"{self.output} is finished already. `--overwrite` writes it again.")
             return
+        if rescore and done and self.tools.environment:
+            raise InputError(
+                f"The judge has changed since {self.output} was begun, and the environments of its answers are gone, "
+                "so they cannot be scored again. Undo that, give another `--output`, or `--overwrite` to start again."
+            )
         file.record(settings)
-        judge = open_judge(self.judge, self.cache, has_worked=done > 0 and not rescore) if self.judge else None
+        has_worked = done > 0 and not rescore
+        judge = open_judge(self.judge, self.cache, has_worked, toolbox=self._toolbox) if self.judge else None
         if judge:
             judge.keep_loaded()
             if rescore:
@@ -107,11 +123,14 @@ class AnswerFile:
             "generation config": source.answering_fingerprint(),
             "judge": judge and judge.name,
             JUDGE_IDENTITY: judge and judge_identity(judge, self.cache),
+            TOOLS: tools_identity(self.tools) if self._toolbox else None,
         }
 
     def _asked(self, skip: int = 0, quiet: bool = True) -> Iterator[Asked | SkippedRow]:
         rows = itertools.islice(read_prompts(self.data, self._opened.tokenizer, self.cache, quiet), skip, None)
         prompts = (with_system(row, self.system) if isinstance(row, Prompt) else row for row in rows)
+        if toolbox := self._toolbox:
+            prompts = (toolbox.offered_to(row) if isinstance(row, Prompt) else row for row in prompts)
         return encode_prompts(prompts, [self._encoder], self.sampling.max_new_tokens, quiet)
 
     def _rows_a_save(self, device: str) -> int:
@@ -150,11 +169,9 @@ class AnswerFile:
         while chunk := list(itertools.islice(remaining, self._rows_a_save(scorer.placement.device.type))):
             # Keyed by the row's number, so that a prompt that is repeated gets other answers.
             usable = {number: asked for number, asked in enumerate(chunk, done) if isinstance(asked, Asked)}
-            ids = [asked.ids[0] for asked in usable.values()]
-            found = complete(sampler, ids, self.sampling, list(usable), progress=lambda n: progress(done + n))  # noqa: B023
-            lists = [
-                [Response(prompt, one) for one in own] for (prompt, _), own in zip(usable.values(), found, strict=True)
-            ]
+            prompts, ids = [one.prompt for one in usable.values()], [one.ids[0] for one in usable.values()]
+            advance = functools.partial(lambda before, count: progress(before + count), done)
+            lists = respond(sampler, self._agent, prompts, ids, self.sampling, list(usable), progress=advance)
             scores = score_lists(judge, lists) if judge else [None] * len(lists)
             answered = map(functools.partial(answered_row, self._encoder, tokenizer), lists, scores)
             yield [next(answered) if isinstance(asked, Asked) else skipped_row(asked, bool(judge)) for asked in chunk]
@@ -168,6 +185,9 @@ class AnswerFile:
 
         def response(one: Asked | SkippedRow, answer: Any, finished: bool) -> Response:
             assert one.prompt  # the data is the same, and the row was answered
+            if self._agent:
+                turns = stored_turns(answer, finished, one.prompt.conversation, self._encoder, tokenizer)
+                return Response(*self._agent.replay(reader, one.prompt, turns, self.sampling.max_new_tokens))
             prompt_ids = one.ids[0] if isinstance(one, Asked) else np.empty(0, np.int32)
             ids = stored_ids(answer, finished, one.prompt.conversation, self._encoder, tokenizer)
             return Response(one.prompt, reader.read(prompt_ids, ids) if ids else Completion([], "", False))

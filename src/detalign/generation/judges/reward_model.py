@@ -1,7 +1,9 @@
 """A reward model as the judge. Each rank loads it whole for one call, scores its share, and frees it."""
 
+import contextlib
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,11 +12,13 @@ from detalign.common.errors import BrokenJudgeError, DetalignError, InputError
 from detalign.common.files import hash_value
 from detalign.common.terminal import warn
 from detalign.config.judge import JudgeSettings
-from detalign.data.conversation import Unusable
+from detalign.data.conversation import Turn, Unusable
 from detalign.data.tokenize.encoding import Encoder, Recipe
 from detalign.data.tokenize.tokenizer import tokenizer_fingerprint
 from detalign.data.tokenize.truncation import Limits
+from detalign.generation.completion import Completion
 from detalign.generation.judges.base import Response, ScoringJudge
+from detalign.methods.records import Example
 from detalign.models.loading.inference import InferenceModel
 from detalign.models.loading.opening import Opened, open_model
 from detalign.models.scorer import Scorer
@@ -71,7 +75,7 @@ class RewardModelJudge(ScoringJudge):
         examples = {}
         for index, response in enumerate(responses):
             try:
-                examples[index] = self._encoder.encode_scored(response.prompt.conversation, response.completion.judged)
+                examples[index] = self._example(response)
             except Unusable as reason:  # it is longer than the model's context, or its template refuses the prompt
                 self._tell_once(str(reason), response)
         try:
@@ -86,6 +90,17 @@ class RewardModelJudge(ScoringJudge):
                 "Its weights may have diverged."
             )
         return [scores.get(index) for index in range(len(responses))]
+
+    def _example(self, response: Response) -> Example:
+        """An answer of several turns is read as such, or as one text if the template has no tools."""
+        asked, answer = response.prompt.conversation, response.completion
+        if len(answer.ids_by_turn) > 1 and {"tool calls", "tool results"} <= self._encoder.template.tool_support:
+            *earlier, last = answer.judged_messages
+            turns = [Turn(one.pop("role"), one.pop("content"), one) for one in earlier]
+            said = Completion([], last["content"], True, tool_calls=answer.tool_calls).judged
+            with contextlib.suppress(Unusable):  # it may refuse the result of a malformed call
+                return self._encoder.encode_scored(replace(asked, prompt=asked.prompt + turns), said)
+        return self._encoder.encode_scored(asked, answer.judged)
 
     def _tell_once(self, reason: str, response: Response) -> None:
         if reason not in self._told:

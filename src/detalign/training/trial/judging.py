@@ -23,6 +23,8 @@ from detalign.evaluation.judge_checks import JudgeHistory, UnseenPrompts, agreem
 from detalign.evaluation.lineage import Lineage
 from detalign.generation.judges import open_judge
 from detalign.generation.judges.base import Judge
+from detalign.generation.tools.agent import Agent
+from detalign.generation.tools.toolbox import Toolbox
 from detalign.methods import Method
 from detalign.models.loading.factory import ModelFactory
 from detalign.models.positions import model_limit
@@ -62,7 +64,9 @@ def judged_prompts(
     total = min(hp.max_length + tokens, positions or UNLIMITED) if hp.max_length else None
     limits = Limits(positions, hp.max_prompt_length, total=total)
     encoder = Encoder(inputs.tokenizer, Recipe(hp.row_kind, limits, day=day))
-    asked = unseen.encoded(prompts, [encoder], tokens)
+    toolbox = Toolbox.of(generation)
+    agent = Agent(toolbox, encoder, inputs.tokenizer, hp.model) if toolbox else None
+    asked = unseen.encoded(list(map(toolbox.offered_to, prompts)) if toolbox else prompts, [encoder], tokens)
     if not asked and unseen.left_out:
         name = "`generation.datasets`" if generation.datasets else "the held-out rows"
         raise unseen.none_left(name, "Name a file of other prompts in `generation.datasets`.")
@@ -72,7 +76,8 @@ def judged_prompts(
         )
     if unseen.left_out:
         notice(f"Judging on {len(asked):,} prompts. {left_out_sentence(len(unseen.left_out))}")
-    questions = Questions.of(asked, 0, inputs.tokenizer, generation.sampling(tokens, generation.max_tokens_per_batch))
+    sampling = generation.sampling(tokens, generation.max_tokens_per_batch)
+    questions = Questions.of(asked, 0, inputs.tokenizer, sampling, agent)
     return JudgedPrompts(questions, history, unseen, inputs, day) if asked else None
 
 
@@ -119,7 +124,8 @@ class StartingAnswers:
 
     def open_judge(self, has_worked: bool) -> None:
         hp, use_cpu = self.factory.hp, self.factory.placement.device.type == "cpu"
-        self.judge = open_judge(hp.judge, hp.cache, has_worked, use_cpu) if hp.judge else None
+        toolbox = agent.toolbox if (agent := self.asked.questions.agent) else None
+        self.judge = open_judge(hp.judge, hp.cache, has_worked, use_cpu, toolbox) if hp.judge else None
 
     def from_policy(self, scorer: Scorer) -> None:
         """Before the first step."""

@@ -1,0 +1,119 @@
+"""`generate` and `eval` with tools."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from typer.testing import CliRunner
+
+import detalign
+from detalign.cli.main import app
+from detalign.common.errors import InputError
+from detalign.data.tokenize.tokenizer import CHATML
+from tests.support.data import prepared, trained, trl_template, write_rows
+from tests.support.models import tiny_model
+from tests.support.tools import noted, save_calling_model, write_code
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return [save_calling_model(tmp_path_factory.mktemp("model"), seed=seed) for seed in (0, 1)]
+
+
+@pytest.fixture
+def given(tmp_path):
+    file = write_code(tmp_path)
+    data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"Go {n}.", "target": n % 3} for n in range(4)])
+    options = {"tools": [f"{file}:double"], "max_turns": 3, "max_new_tokens": 900, "judge": f"{file}:judge"}
+    return SimpleNamespace(file=file, data=data, options=options, output=tmp_path / "answers.jsonl")
+
+
+def test_the_answer_file_trains_as_it_is_on_the_assistants_turns(models, given):
+    flags = [
+        "--tool",
+        f"{given.file}:double",
+        "--environment",
+        f"{given.file}:Counter",
+        "--judge",
+        f"{given.file}:judge",
+    ]
+    command = ["generate", models[0], "--data", given.data, "--output", str(given.output), "--answers", "4"]
+    result = CliRunner().invoke(app, [*command, *flags, "--max-new-tokens", "900"], catch_exceptions=False)
+    assert result.exit_code == 0
+    rows = list(map(json.loads, given.output.read_text().splitlines()))
+    assert rows[1]["prompt"] == [{"role": "user", "content": "Go 1. Stop at 1."}]
+    assert [tool["function"]["name"] for tool in rows[1]["tools"]] == ["double", "step"]
+    (seen,) = noted(given.file, "seen")
+    assert [answer for row in rows for answer in row["responses"]] == seen["completions"]
+    steps = [sum(message.get("name") == "step" for message in answer) for answer in seen["completions"]]
+    own = [len(answer) + sum(ids) % 3 for answer, ids in zip(seen["completions"], seen["ids"], strict=True)]
+    assert seen["counts"] == steps and any(steps)
+    assert [score for row in rows for score in row["scores"]] == [
+        own[at] - abs(steps[at] - at // 4 % 3) for at in range(16)
+    ]
+
+    tokenizer = AutoTokenizer.from_pretrained(models[0])
+    examples = prepared([str(given.output)], "sft", tokenizer).train
+    wholes = [tokenizer.decode([*examples[at].prompt, *examples[at].answers[0].ids]) for at in range(len(examples))]
+    assert any("</tool_response>" in whole for whole in wholes) and all("Doubles a number" in one for one in wholes)
+    for at, whole in enumerate(wholes):
+        said = [turn.partition("<|im_end|>")[0] + "<|im_end|>" for turn in whole.split("<|im_start|>assistant\n")[1:]]
+        assert trained(examples[at], tokenizer) == "".join(said)
+
+
+def test_a_changed_judge_scores_again_without_the_tools_and_changed_tools_are_refused(models, given, tmp_path):
+    (judge := tmp_path / "judge.py").write_text("def turns(completions):\n    return [0 for one in completions]\n")
+    options = given.options | {"judge": f"{judge}:turns", "data": given.data, "output": given.output, "answers": 3}
+    detalign.generate(models[0], **options)
+    assert noted(given.file, "calls")
+    judge.write_text(judge.read_text().replace("[0", "[len(one)"))
+    rows = detalign.generate(models[0], **options)
+    assert all(row["scores"] == list(map(len, row["responses"])) for row in rows) and not noted(given.file, "calls")
+    given.file.write_text(given.file.read_text().replace("2 * number", "3 * number"))
+    with pytest.raises(InputError, match="the tools changed since"):
+        detalign.generate(models[0], **options)
+    with pytest.raises(InputError, match="different observations"):
+        detalign.generate(models[0], data=given.data, environment=f"{given.file}:Restless", answers=2)
+
+
+def test_eval_gives_both_models_the_tools_and_keeps_the_baselines_answers_until_the_tools_change(models, given):
+    def evaluated():
+        found = detalign.evaluate(models[1], given.data, baseline=models[0], answers=2, **given.options)
+        return found.as_json(), len(noted(given.file, "calls")), noted(given.file, "seen")
+
+    given.file.write_text(given.file.read_text().replace("    assert len(CALLS)", "    # "))
+    first, calls, seen = evaluated()
+    assert first["baseline"]["metrics"]["eval_tool_calls"] > 0 < first["models"][0]["metrics"]["eval_tool_calls"]
+    assert first["models"][0]["metrics"]["eval_kl"] > 0
+    again, fewer, seen_again = evaluated()
+    assert again == first and seen_again == seen and 0 < fewer < calls
+    given.file.write_text(given.file.read_text().replace("2 * number", "3 * number"))
+    of_baseline = evaluated()[2][0]["completions"]
+    assert any({"role": "tool", "name": "double", "content": "12"} in answer for answer in of_baseline)
+
+
+def test_an_environments_own_reward_judges_and_a_model_ties_with_itself(models, given):
+    options = {"environment": f"{given.file}:Lottery", "max_turns": 2, "max_new_tokens": 400}
+    (found,) = detalign.evaluate(models[0], given.data, baseline=models[0], **options).models
+    assert found.metrics["eval_win_rate"] == 0.5 and found.metrics["eval_score"] < 0
+
+
+@pytest.mark.parametrize("template", [trl_template("qwen2_5"), CHATML], ids=["with tools", "without"])
+def test_a_reward_model_reads_every_turn(models, given, tmp_path, template):
+    tokenizer = AutoTokenizer.from_pretrained(models[0], chat_template=template)
+    tokenizer.chat_template, tokenizer.pad_token = template, "<s>"
+    config = tiny_model("qwen2", len(tokenizer), num_labels=1, pad_token_id=tokenizer.pad_token_id).config
+    (model := AutoModelForSequenceClassification.from_config(config).eval()).save_pretrained(tmp_path / "rm")
+    tokenizer.save_pretrained(tmp_path / "rm")
+    rows = detalign.generate(models[0], data=given.data, answers=4, **given.options | {"judge": tmp_path / "rm"})
+    answers = [(row, *one) for row in rows for one in zip(row["responses"], row["scores"], strict=True)]
+    row, messages, score = next(one for one in answers if len(one[1]) == 3 and "tool_calls" not in one[1][-1])
+    if template == CHATML:
+        call, result, last = messages
+        parts = [call["content"], json.dumps(call["tool_calls"][0]["function"])]
+        text = "\n".join(filter(None, parts)) + f"\n\n[Result of {result['name']}]\n{result['content']}\n\n"
+        messages = [{"role": "assistant", "content": text + last["content"]}]
+    ids = tokenizer.apply_chat_template(row["prompt"] + messages, tools=row["tools"], return_dict=False)
+    assert score == pytest.approx(model(torch.tensor([ids])).logits.item(), abs=1e-4)
