@@ -8,11 +8,12 @@ from detalign.config.generation import Generation, SamplingSettings
 from detalign.config.judge import JudgeSettings
 from detalign.config.limits import AnswerCount
 from detalign.config.roles import JUDGING, PUBLIC
+from detalign.config.tools import ToolSettings
 
 _AS_IN_VALIDATION = ("temperature", "top_p")
 
 
-class OnPolicy(SamplingSettings):
+class OnPolicy(ToolSettings, SamplingSettings):
     """`max_new_tokens`, `temperature` and `top_p` are by default those of `generation`."""
 
     answers: Annotated[AnswerCount, PUBLIC] = 4

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from detalign.config.answer_metrics import ANSWER_METRICS
+from detalign.config.answer_metrics import ANSWER_METRICS, TOOL_METRICS
 from detalign.config.hyperparameters import Hyperparameters
 from detalign.config.judge import JudgeSettings
 from detalign.config.metrics import Direction, Metric, PerExampleStats
@@ -174,7 +174,8 @@ class Method(Hyperparameters):
     @property
     def answer_metrics(self) -> dict[str, Direction | None]:
         """Those of them that come from the model's answers."""
-        return ANSWER_METRICS | (self.judge.metrics if self.judge else {}) if self.answers_prompts else {}
+        own = ANSWER_METRICS | (TOOL_METRICS if self.generation.tool_code else {})
+        return own | (self.judge.metrics if self.judge else {}) if self.answers_prompts else {}
 
     @property
     def training_judge(self) -> JudgeSettings | None:
@@ -192,9 +193,14 @@ class Method(Hyperparameters):
         return [part for judge in (self.judge, self.training_judge) if judge for part in judge.parts]
 
     @property
+    def tool_code(self) -> list[str]:
+        """The names of the tools and environments, in validation or in training."""
+        return self.generation.tool_code
+
+    @property
     def user_functions(self) -> dict[str, list[str]]:
         """The names of the user's functions that a trial calls, by the key that names them."""
-        return {"judge": [judge.function for judge in self.judges if judge.function]}
+        return {"judge": [judge.function for judge in self.judges if judge.function], "tools": self.tool_code}
 
     def rows(self, examples: Examples, max_length: int) -> Examples:
         """The examples as the objective takes them, from those that the data layer made for `row_kind`."""

@@ -208,6 +208,17 @@ class Dpo(SamplingMethod):
     def _pairs(self, group: RolloutGroup) -> list[Example]:
         """Of distinct answers whose scores differ."""
         assert self.on_policy
+        prompt, fix = group.rollouts[0].prompt, "DPO compares one sequence with another after the same prompt."
+        if any(len(one.answers) > 1 for one in group.rollouts):
+            raise InputError(
+                f"The chat template rewrites the earlier turns of an answer to {group.prompt.origin} once a tool has "
+                f"given its result. {fix} Use GRPO, or a `chat_template` that keeps the history as it was written."
+            )
+        if any(one.prompt is not prompt for one in group.rollouts):
+            raise InputError(
+                f"The environment's `reset` gave the answers to {group.prompt.origin} different observations. {fix} "
+                "Use GRPO, or take the task from the row's columns."
+            )
         distinct: dict[bytes, tuple[Answer, float]] = {}
         for one in group.rollouts:
             if (reward := self.reward(one)) is not None:
@@ -217,7 +228,7 @@ class Dpo(SamplingMethod):
         if answers and self.on_policy.pairs == "best_worst":  # of equal scores, the answer that was sampled first
             answers = [max(answers, key=lambda one: one[1]), min(answers, key=lambda one: one[1])]
         return [
-            replace(group.prompt, answers=(better, worse))
+            replace(group.prompt, prompt=prompt, answers=(better, worse))
             for (better, higher), (worse, lower) in itertools.permutations(answers, 2)
             if higher > lower
         ]

@@ -58,7 +58,9 @@ class SamplingMethod(Method):
             raise ValueError(
                 "`on_policy` cannot stream its prompts. Take as many as it needs with `number_of_samples`."
             )
-        judge = self.judge if self.needs_judge else None
+        if self.on_policy.tool_code and not self.generation.tool_code:
+            self.generation = self.generation.model_copy(update=self.on_policy.tool_values)
+        judge = (self.judge or self.on_policy.environment_judge) if self.needs_judge else None
         own = self.on_policy.with_defaults(judge, self.generation, self.default_answers, self.default_new_tokens)
         unused = ["pairs"] * (not self.ranks_pairs) + ["judge", "missing_eos_penalty"] * (not self.needs_judge)
         for key in unused:
@@ -74,7 +76,9 @@ class SamplingMethod(Method):
                 "`on_policy.answers` is 1, and the model learns by comparing two answers to one prompt. Set it to 2 "
                 "or more."
             )
-        self.on_policy, self.judge = own, self.judge or own.judge
+        of_environment = self.needs_judge and self.generation.environment_judge
+        self.judge = self.judge or self.on_policy.judge or of_environment or own.judge
+        self.on_policy = own
         return self
 
     @property
@@ -84,6 +88,10 @@ class SamplingMethod(Method):
     @property
     def training_judge(self) -> JudgeSettings | None:
         return self.on_policy.judge if self.on_policy else None
+
+    @property
+    def tool_code(self) -> list[str]:
+        return super().tool_code + (self.on_policy.tool_code if self.on_policy else [])
 
     @property
     def row_kind(self) -> RowKind:

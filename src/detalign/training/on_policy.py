@@ -104,9 +104,9 @@ class OnPolicySteps:
         return f"{counts.paired:,} of {total:,} prompts gave {noun} to train on.{skipped}"
 
     def _batch(self, indices: list[int], number: int) -> JudgedBatch:
-        answers = self.maker.sample(self.prompts, indices, int(hash_value([self.seed, number])[:15], 16))
         progress = TrainingProgress(number - 1, self.schedule.steps, (number - 1) / self.schedule.steps_per_epoch)
         try:
+            answers = self.maker.sample(self.prompts, indices, int(hash_value([self.seed, number])[:15], 16))
             return self.maker.judged(self.prompts, indices, answers, progress)
         except InputError:
             raise

@@ -7,6 +7,7 @@ from typing import Any
 
 from detalign.config.answer_metrics import is_built_in
 from detalign.generation.judges.base import ScoringJudge
+from detalign.generation.tools.completion import tool_metrics
 from detalign.runtime.storage import formats
 from detalign.training.checkpoints.artifacts import Artifacts
 from detalign.training.rollouts import JudgedBatch, RolloutMaker
@@ -34,7 +35,7 @@ def rollout_metrics(batch: JudgedBatch, maker: RolloutMaker) -> dict[str, float]
         given = {name: [score for score in scores if score is not None] for name, scores in columns.items()}
         found |= {name: mean(scores) for name, scores in given.items() if scores}
         found |= {"score_std": stdev(given["score"])} if len(given["score"]) > 1 else {}
-    found |= batch.metrics
+    found |= batch.metrics | tool_metrics(answers)
     for name, values in batch.scored.metrics.items():
         is_taken = name in found or name.startswith("eval_") or is_built_in(name, maker.runner.objective.metrics)
         if finite := list(filter(math.isfinite, values)):

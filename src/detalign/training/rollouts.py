@@ -1,10 +1,8 @@
 """From prompts to examples: the policy answers, a judge scores, and the method decides what to train on."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from detalign.config.generation import Sampling
 from detalign.config.metrics import training_metrics
@@ -12,11 +10,13 @@ from detalign.data.examples import in_memory
 from detalign.data.prompts import Prompt
 from detalign.data.training_prompts import TrainingPrompts
 from detalign.generation.completion import Completion
-from detalign.generation.generator import Generator, complete
+from detalign.generation.generator import Generator
 from detalign.generation.judges.base import Judge, Response, Scored, ScoringJudge, TrainingProgress
 from detalign.generation.judges.ranking import score_lists
+from detalign.generation.responses import respond
+from detalign.generation.tools.agent import Agent
 from detalign.methods.on_policy import SamplingMethod
-from detalign.methods.records import Answer, Example, Rollout, RolloutGroup
+from detalign.methods.records import Example, Ids, Rollout, RolloutGroup
 from detalign.training.micro_batches import MicroBatchRunner
 
 
@@ -56,28 +56,28 @@ class RolloutMaker:
     sampling: Sampling
     judge: Judge | None
     method: SamplingMethod
+    agent: Agent | None = None
 
-    def sample(self, prompts: TrainingPrompts, indices: Sequence[int], seed: int) -> list[list[Completion]]:
+    def sample(self, prompts: TrainingPrompts, indices: Sequence[int], seed: int) -> list[list[Response]]:
         self.generator.take_weights(self.runner.scorer)
         ids = [prompts[index].prompt for index in indices]
         keys = range(len(ids))  # by position, so that a prompt that is repeated in one step gets other answers
-        return complete(self.generator, ids, self.sampling.but(seed=seed), keys, self.method.needs_sampling_logps)
+        asked, sampling = list(map(prompts.prompt, indices)), self.sampling.but(seed=seed)
+        return respond(self.generator, self.agent, asked, ids, sampling, keys, self.method.needs_sampling_logps)
 
     def judged(
         self,
         prompts: TrainingPrompts,
         indices: Sequence[int],
-        answers: list[list[Completion]],
+        lists: list[list[Response]],
         progress: TrainingProgress | None,
     ) -> JudgedBatch:
         """`progress` is None for held-out prompts."""
-        asked = list(map(prompts.prompt, indices))
-        lists = [[Response(prompt, one) for one in own] for prompt, own in zip(asked, answers, strict=True)]
+        asked, answers = [own[0].prompt for own in lists], [[one.completion for one in own] for own in lists]
         scored = self._score(lists, progress)
         scores = iter(scored.scores)
         sampled = [
-            RolloutGroup(prompt, [_rollout(prompt, one, next(scores)) for one in own])
-            for prompt, own in zip(map(prompts.__getitem__, indices), answers, strict=True)
+            _group(prompt, own, scores) for prompt, own in zip(map(prompts.__getitem__, indices), answers, strict=True)
         ]
         sampled, metrics = self._with_stats(sampled)
         groups = []
@@ -105,8 +105,10 @@ class RolloutMaker:
         return groups, training_metrics(objective.metrics, stats)
 
 
-def _rollout(prompt: Example, completion: Completion, score: float | None) -> Rollout:
-    answer = Answer.trained(list(completion.ids))
-    if completion.logps is not None:
-        answer = answer.with_arrays(sampling_logps=np.array(completion.logps, np.float32))
-    return Rollout(prompt.prompt, (answer,), completion.stopped, score)
+def _group(prompt: Example, answers: list[Completion], scores: Iterator[float | None]) -> RolloutGroup:
+    starts: dict[bytes, Ids] = {}  # micro-batches are planned by which examples share a prompt's array
+    rollouts = []
+    for answer in answers:
+        start, branches = answer.branches(prompt.prompt)
+        rollouts.append(Rollout(starts.setdefault(start.tobytes(), start), branches, answer.stopped, next(scores)))
+    return RolloutGroup(prompt, rollouts)

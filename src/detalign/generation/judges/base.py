@@ -101,7 +101,7 @@ class ScoringJudge(Judge):
 
     def _key(self, response: Response) -> Hashable:
         """Equal for answers that the judge cannot tell apart."""
-        return response.prompt.key, response.completion.judged
+        return response.prompt.key, response.completion.identity
 
     def _score_baseline(self, baseline: Sequence[Response]) -> list[float | None]:
         return self.score(baseline)

@@ -11,9 +11,8 @@ from typing import Any
 from detalign.common.errors import DetalignError, InputError
 from detalign.common.secrets import redact
 from detalign.config.user_code import describe_error, load_function
-from detalign.data.tokenize.thought import END_THINK, THINK
-from detalign.generation.completion import Completion
 from detalign.generation.judges.base import Response, Scored, ScoringJudge, TrainingProgress, run_coroutine
+from detalign.generation.tools.completion import environments_of
 from detalign.runtime.distributed import ranks
 
 _SHOWN = 200
@@ -121,10 +120,13 @@ class FunctionJudge(ScoringJudge):
         }
         arguments |= {
             "prompts": [r.prompt.messages[-1]["content"] if is_text else r.prompt.messages for r in responses],
-            "completions": [r.completion.whole if is_text else [_message(r.completion)] for r in responses],
-            "completion_ids": [response.completion.ids for response in responses],
+            "completions": [r.completion.whole if is_text else r.completion.messages for r in responses],
+            "completion_ids": [response.completion.ids_with_results for response in responses],
         }
-        return copy.deepcopy(arguments) | {
+        arguments = copy.deepcopy(arguments)
+        if environments := environments_of([response.completion for response in responses]):
+            arguments["environments"] = environments
+        return arguments | {
             "trainer_state": TrainerState(global_step=progress.step, max_steps=progress.steps, epoch=progress.epoch),
             "log_metric": log_metric,
             "log_extra": log_extra,
@@ -144,14 +146,6 @@ class FunctionJudge(ScoringJudge):
 def _as_note(value: Any) -> Any:
     is_plain = value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
     return value if is_plain else str(redact(value))
-
-
-def _message(completion: Completion) -> dict[str, Any]:
-    """`trl.rewards` looks for the reasoning in the content, between `<think>` tags."""
-    if not completion.tool_calls:
-        return {"role": "assistant", "content": completion.whole}
-    reasoning = "".join(completion.whole.partition(END_THINK)[:2]) if completion.whole.startswith(THINK) else ""
-    return {"role": "assistant", "content": reasoning + completion.text, "tool_calls": completion.tool_calls}
 
 
 def _as_scores(result: Any, count: int) -> list[float | None]:

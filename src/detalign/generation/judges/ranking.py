@@ -22,17 +22,17 @@ def score_lists(judge: Judge, lists: Sequence[Sequence[Response]]) -> list[list[
         return [[next(scores) for _ in answers] for answers in lists]
 
     # Equal answers are compared once, and share their score.
-    distinct = [list({one.completion.judged: one for one in answers}.values()) for answers in lists]
+    distinct = [list({one.completion.identity: one for one in answers}.values()) for answers in lists]
     matches = [(n, found[a], found[b]) for n, found in enumerate(distinct) for a, b in _matches(len(found))]
     judgements = judge.compare([first for _, first, _ in matches], [second for _, _, second in matches])
     wins: dict[tuple[int, str], list[float]] = defaultdict(list)
     for (number, first, second), judgement in zip(matches, judgements, strict=True):
         if judgement.win is not None:
-            wins[number, first.completion.judged].append(judgement.win)
-            wins[number, second.completion.judged].append(1 - judgement.win)
+            wins[number, first.completion.identity].append(judgement.win)
+            wins[number, second.completion.identity].append(1 - judgement.win)
 
     def share(number: int, answer: Response) -> float | None:
-        own = [0.5] if len(distinct[number]) == 1 else wins[number, answer.completion.judged]
+        own = [0.5] if len(distinct[number]) == 1 else wins[number, answer.completion.identity]
         return mean(own) if own else None
 
     return [[share(number, answer) for answer in answers] for number, answers in enumerate(lists)]

@@ -37,7 +37,7 @@ from detalign.training.state import TrainingState
 from detalign.training.steps import StepSource
 from detalign.training.trial.judging import AnswerEvaluator
 from detalign.training.trial.lineage import LineageFile
-from detalign.training.trial.on_policy import on_policy_parts, training_judge
+from detalign.training.trial.on_policy import on_policy_parts, training_agent, training_judge
 from detalign.training.trial.setup import Setup
 from detalign.training.update import Updater
 from detalign.training.validation import Evaluator, HeldOutEvaluator, Validator
@@ -68,7 +68,8 @@ def assemble(
         start.open_judge(has_worked=resumed is not None)
         if resumed:  # the policy is no longer the starting model
             start.from_own_model()
-    judge = training_judge(setup, start, has_worked=resumed is not None)
+    agent = training_agent(setup)
+    judge = training_judge(setup, start, agent, has_worked=resumed is not None)
     engine, scorer, frozen = _load_models(setup, runtime, resumed)
     runner = MicroBatchRunner(
         scorer,
@@ -89,7 +90,7 @@ def assemble(
     source: StepSource = inputs.steps
     reused = None
     if hp.sampled_answers:
-        sampled, evaluators = on_policy_parts(setup, runner, judge, artifacts, state, runtime.info.goal)
+        sampled, evaluators = on_policy_parts(setup, runner, judge, agent, artifacts, state, runtime.info.goal)
         source, reused = sampled, sampled.reused
     elif len(inputs.held_out):
         evaluators.append(HeldOutEvaluator(runner, inputs.held_out, inputs.tokenizer))

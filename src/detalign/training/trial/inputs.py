@@ -135,7 +135,8 @@ def read_inputs(
         read_weights=need_weights or not start.source.revision,
     )
     held_out = rows(prepared.eval)
-    longest = max_length if hp.max_length or hp.streaming else min(_longest_sequence(hp, prepared), max_length)
+    is_unknown = hp.streaming or hp.tool_code  # the tools' schemas and observations make a prompt longer
+    longest = max_length if hp.max_length or is_unknown else min(_longest_sequence(hp, prepared), max_length)
     return Inputs(start, longest, prepared, train, held_out, steps, learns_tokens)
 
 

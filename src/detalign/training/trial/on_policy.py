@@ -1,9 +1,12 @@
 """Builds the parts that an on-policy trial has in place of examples from a file. All ranks must make each call."""
 
+from detalign.data.tokenize.encoding import Encoder
 from detalign.data.training_prompts import TrainingPrompts, training_prompts
 from detalign.generation.judges import open_judge
 from detalign.generation.judges.base import Judge
 from detalign.generation.sampler import Sampler
+from detalign.generation.tools.agent import Agent
+from detalign.generation.tools.toolbox import Toolbox
 from detalign.methods.on_policy import SamplingMethod
 from detalign.runtime.distributed import ranks
 from detalign.runtime.protocol import Goal
@@ -18,18 +21,37 @@ from detalign.training.trial.setup import Setup
 from detalign.training.validation import Evaluator
 
 
-def training_judge(setup: Setup, start: StartingAnswers | None, has_worked: bool) -> Judge | None:
+def training_agent(setup: Setup) -> Agent | None:
+    """None unless the answers that are trained on have tools. Validation has environments of its own."""
+    hp, inputs = setup.hp, setup.inputs
+    if not (isinstance(hp, SamplingMethod) and (toolbox := Toolbox.of(hp.on_policy))):
+        return None
+    assert isinstance(inputs.train, TrainingPrompts)
+    agent = Agent(toolbox, Encoder(inputs.tokenizer, inputs.prepared.recipe), inputs.tokenizer, hp.model)
+    agent.check(inputs.train)
+    return agent
+
+
+def training_judge(setup: Setup, start: StartingAnswers | None, agent: Agent | None, has_worked: bool) -> Judge | None:
     """None unless one scores the answers that are trained on. It is validation's judge where the two are the same."""
     hp = setup.hp
     if not hp.training_judge:
         return None
-    if start and hp.training_judge == hp.judge:
+    toolbox = agent.toolbox if agent else None
+    environment = toolbox.settings.environment if toolbox else None
+    if start and (hp.training_judge, environment) == (hp.judge, hp.generation.environment):
         return start.judge
-    return open_judge(hp.training_judge, hp.cache, has_worked, setup.placement.device.type == "cpu")
+    return open_judge(hp.training_judge, hp.cache, has_worked, setup.placement.device.type == "cpu", toolbox)
 
 
 def on_policy_parts(
-    setup: Setup, runner: MicroBatchRunner, judge: Judge | None, artifacts: Artifacts, state: TrainingState, goal: Goal
+    setup: Setup,
+    runner: MicroBatchRunner,
+    judge: Judge | None,
+    agent: Agent | None,
+    artifacts: Artifacts,
+    state: TrainingState,
+    goal: Goal,
 ) -> tuple[OnPolicySteps, list[Evaluator]]:
     hp, settings, inputs = setup.hp, setup.settings, setup.inputs
     assert isinstance(hp, SamplingMethod) and hp.on_policy and hp.answer_limit
@@ -39,7 +61,7 @@ def on_policy_parts(
     budget = hp.generation.max_tokens_per_batch
     sampling = hp.on_policy.sampling(hp.answer_limit, budget)
     generator = Sampler(runner.scorer, inputs.tokenizer, inputs.max_length)
-    maker = RolloutMaker(runner, generator, sampling, judge, hp)
+    maker = RolloutMaker(runner, generator, sampling, judge, hp, agent)
     reused = ReusedBatch(inputs.train, hp.updates_per_batch, state)
     steps = OnPolicySteps(inputs.steps, inputs.train, maker, settings.seed, setup.schedule, artifacts, reused)
 

@@ -11,6 +11,7 @@ from detalign.common.files import hash_value
 from detalign.common.terminal import notice, warn
 from detalign.config.pins import Pins
 from detalign.config.search_space import show_value
+from detalign.config.user_code import running_files_once
 from detalign.methods import Method, parse_hyperparameters
 from detalign.reports.terminal import show_samples
 from detalign.reports.verdict import show_shares
@@ -38,6 +39,7 @@ from detalign.training.trial.setup import Setup, join, set_up
 
 
 @explaining_a_full_disk()
+@running_files_once()
 def run_trial(method: str, runtime: Runtime) -> None:
     """Every rank calls it."""
     hp = parse_hyperparameters(method, runtime.info.hparams)
