@@ -63,7 +63,9 @@ def test_settings_that_are_refused(given, message):
 def test_a_function_is_called_as_trl_calls_it(function, responses, tmp_path):
     judge = function(
         "import json\n"
-        "def reward(**given):\n"
+        "def reward(trainer_state, log_metric, log_extra, **given):\n"
+        "    assert trainer_state.global_step == trainer_state.max_steps > 0\n"
+        "    log_metric('a', 1), log_extra('b', given['prompts'])\n"
         f"    print(json.dumps(given), file=open({str(tmp_path / 'calls')!r}, 'a'))\n"
         "    return [len(ids) for ids in given['completion_ids']]\n"
     )

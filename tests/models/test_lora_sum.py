@@ -45,6 +45,20 @@ def test_logits_and_gradients_are_as_near_to_fp32_as_pefts(architecture):
         assert (found - wanted).norm() < min(1.2 * (plain - wanted).norm(), 0.03 * wanted.norm())
 
 
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_in_fp32_they_are_pefts(architecture):
+    theirs, ours = (adapted(architecture, 0.03, torch.float32) for _ in range(2))
+    round_lora_sums_once(ours, Placement(torch.device("cpu"), torch.float32, torch.float32))
+
+    def results(model):
+        logits, trained = model(IDS).logits, [w for w in model.parameters() if w.requires_grad]
+        gradients = torch.autograd.grad(logits.logsumexp(2).mean(), trained)
+        with model.disable_adapter():
+            return logits, gradients, model(IDS).logits
+
+    torch.testing.assert_close(results(ours), results(theirs))
+
+
 def test_an_adapter_too_small_for_bf16s_steps_still_has_its_whole_effect_on_average():
     exact, theirs, ours = (adapted("llama", 1e-4, dtype) for dtype in (torch.float32, *[torch.bfloat16] * 2))
     round_lora_sums_once(ours, BF16)

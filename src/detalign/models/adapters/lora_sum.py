@@ -66,6 +66,19 @@ def _rounding_once(layer: Any, plain: Callable[..., Tensor], dtype: torch.dtype)
     return forward
 
 
+def _scaling_early(layer: Any, plain: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For fp32. PEFT scales the adapter's output, which is as wide as the layer's, and here its narrow middle is."""
+    (name,) = layer.active_adapters
+
+    def forward(inputs: Tensor) -> Tensor:
+        if layer.disable_adapters or layer.merged:
+            return plain(inputs)
+        output = layer.base_layer(inputs)
+        return output + layer.lora_B[name](layer.lora_A[name](layer.lora_dropout[name](inputs)) * layer.scaling[name])
+
+    return forward
+
+
 class _WithLowBits(torch.autograd.Function):
     """16-bit values in fp32, each somewhere in its rounding interval, by a hash of the value and its column."""
 
@@ -98,16 +111,18 @@ def _round_sum_stochastically(layer: Any, dtype: torch.dtype) -> None:
 
 
 def round_lora_sums_once(model: nn.Module, placement: Placement) -> None:
-    """For an adapter on 16-bit or quantized weights. The head needs none of this, since its logits are in fp32."""
-    if placement.weights_dtype != placement.autocast:
-        return
+    """The head needs none of this, since its logits are in fp32."""
     layers: list[Any] = list(body_of(transformer_of(model)).modules())
     for layer in layers:
         if not (isinstance(layer, lora.LoraLayer) and issubclass(type(layer.base_layer), nn.Linear | Conv1D)):
             continue
         is_plain = type(layer) is lora.Linear and type(layer.base_layer) in (nn.Linear, Conv1D)
         # Tensor parallelism splits a layer's two products in different ways.
-        if is_plain and not layer.lora_variant and placement.split.tp == 1:
+        is_plain = is_plain and not layer.lora_variant and placement.split.tp == 1
+        if placement.weights_dtype != placement.autocast:
+            if is_plain and not placement.autocast:
+                layer.forward = _scaling_early(layer, layer.forward)
+        elif is_plain:
             layer.base_layer.forward = _taking_addend(layer.base_layer, layer.base_layer.forward)
             layer.forward = _rounding_once(layer, layer.forward, placement.weights_dtype)
         elif placement.stochastic_dtype:
