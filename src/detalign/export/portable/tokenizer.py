@@ -128,7 +128,7 @@ def pin_rules(folder: Path) -> None:
     def differs(tokenizer: Any, text: str) -> bool:
         return tokenizer.encode(text) != stated.encode(text).ids
 
-    adds_bos = used.encode("a")[0] == used.bos_token_id
+    adds_bos = used.encode("a")[:1] == [used.bos_token_id]
     if config.get("add_bos_token", adds_bos) != adds_bos:  # version 4 and llama.cpp obey it, and version 5 does not
         config["add_bos_token"] = adds_bos
         write_atomically(folder / CONFIG, _as_json(config))
