@@ -63,7 +63,7 @@ def warnings(path, *arguments, **options):
         ({"score": lambda step: 0.8 if step < 30 else 0.3}, None, "fell from 0.8 to 0.3", "learning rate"),
         ({"score/format": lambda step: 0}, None, "`format` was always 0", "partial credit"),
         ({"score/format": None}, None, "`format` scored no answer", "columns"),
-        ({"tool_failure_rate": ramp(0.9, 0.8)}, None, "80% of its tool calls failed", "docstring"),
+        ({"tools/failure_frequency": ramp(0.9, 0.8)}, None, "80% of its tool calls failed", "docstring"),
     ],
 )
 def test_each_bad_sign_gives_one_warning_with_its_fix(tmp_path, changed, judged, sign, fix):
@@ -93,11 +93,13 @@ def test_the_closing_lines_and_the_curves_have_each_reward_and_the_users_metrics
     run = write_sampled_run(tmp_path / "run")
     report(run.path)
     said = " ".join(capsys.readouterr().out.split())
-    assert "the mean reward from 0.355 to 0.7 (is_right from 0.355 to 0.7; format from 1 to 1), the entropy" in said
+    assert (
+        "the mean reward went from 0.355 to 0.7 (is_right from 0.355 to 0.7; format from 1 to 1), the entropy" in said
+    )
     assert "In the end 40% of the groups had equal rewards. Ship it? Yes" in said
     assert [figure.title for figure in curves(results_of_folder(run.path))] == [
-        "eval_win_rate", "score", "score/is_right", "score/format", "entropy", "equal_rewards_rate", "clip_rate",
-        "answer_tokens", "stop_rate", "eval_kl", "loss", MARKUP,
+        "eval_win_rate", "score", "score/is_right", "score/format", "entropy", "equal_rewards_rate",
+        "answer_tokens", "stop_rate", MARKUP, "eval_kl", "loss",
     ]  # fmt: skip
 
 
@@ -127,6 +129,7 @@ def test_the_page_shows_the_rollouts_best_first_and_as_text_in_chromium(tmp_path
     assert not console and not seen["foreign"]
     assert seen["steps"] == [["Step 1", False], [f"Step {SAMPLED_STEPS}", True]]
     best, worst, unscored = seen["answers"]
+    assert "2 times" in worst and "times" not in best
     assert best.startswith("score 1") and best.count(visible(MARKUP)) == 3
     assert worst.startswith("score 0") and "cut off" in worst and "is_right not scored" in unscored
-    assert seen["captions"][-1] == visible(MARKUP)
+    assert visible(MARKUP) in seen["captions"]

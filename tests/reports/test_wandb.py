@@ -14,7 +14,7 @@ from detalign.runtime.protocol import Goal, TrialInfo
 from tests.support.judging import comparison
 from tests.support.models import save_tiny_model
 from tests.support.plain import random_pairs, run_trial_here, settings, write_rows
-from tests.support.reported_run import MARKUP, write_artifacts, write_judged_search, write_search
+from tests.support.reported_run import MARKUP, write_artifacts, write_judged_search, write_sampled_run, write_search
 from tests.support.wandb_server import WandbServer, read_offline_run
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -188,6 +188,60 @@ def test_judged_answers_and_win_rate_against_kl_reach_wandb(tmp_path, server):
     report(search.path, wandb=True)
     spec = server.variables_of("upsertView")[0]["spec"]
     assert all(text in spec for text in ("Ship it? Yes", "Win rate against KL", "summary:eval_kl", '"answers"'))
+
+
+def rollout_tables(folder):
+    """Each that an offline run logged, in order, with its step."""
+    logged = [record["item"] for record in read_offline_run(folder)["history"]]
+    return [
+        (item["batches"], json.loads((folder / "files" / item["rollouts.path"]).read_text()))
+        for item in logged
+        if "rollouts.path" in item
+    ]
+
+
+def test_rollouts_and_the_rewards_curves_reach_wandb(tmp_path, server):
+    sampled = write_sampled_run(tmp_path / "run", wandb={"project": "ours"})
+    run = start(tmp_path, wandb={})
+    run.log_rollouts((sampled.trial(1).artifacts() / "rollouts.json").read_text(), 40)
+    run.finish(failed=False)
+    ((step, table),) = rollout_tables(*tmp_path.glob("wandb/offline-run-*"))
+    text = visible(MARKUP)
+    assert (step, table["columns"][-3:]) == (40, ["score", "score/is_right", f"note/{text}"])
+    assert table["data"][:4] == [
+        [1, text, text, text, True, 1, 1, text],
+        *[[1, text, text, "b", False, 0, 0, "[1, 2]"]] * 2,
+        [1, text, text, "a", True, None, None, None],
+    ]
+    report(sampled.path, wandb=True)
+    spec = server.variables_of("upsertView")[0]["spec"]
+    assert all(name in spec for name in ("score/is_right", "entropy", '"rollouts"', "the mean reward went from"))
+
+
+def test_a_trial_sends_rollouts_as_it_runs_and_each_once_after_a_resume(tmp_path, capsys):
+    (judge := tmp_path / "judge.py").write_text(
+        "import os\n"
+        "def judge(completion_ids, trainer_state):\n"
+        "    if trainer_state.global_step == 3 and not os.path.exists(__file__ + '.failed'):\n"
+        "        open(__file__ + '.failed', 'w').close()\n"
+        "        raise KeyboardInterrupt\n"
+        "    return [sum(ids) for ids in completion_ids]\n"
+    )
+    model = save_tiny_model(tmp_path / "model", tokenizer_name=None)
+    data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"Say {number}."} for number in range(4)])
+    arguments = {"per_device_train_batch_size": 1, "save_strategy": "steps", "save_steps": 2}
+    on_policy = {"answers": 2, "max_new_tokens": 3, "judge": f"{judge}:judge"}
+    hparams = settings(model, data, arguments, wandb={}, on_policy=on_policy, eval_fraction=0)
+    with pytest.raises(KeyboardInterrupt):
+        run_trial_here(hparams, tmp_path / "trial", "grpo")
+    (killed,) = tmp_path.glob("wandb/offline-run-*")
+    assert [step for step, _ in rollout_tables(killed)] == [1, 2, 3]
+
+    killed.rename(tmp_path / "killed")
+    run_trial_here(hparams, tmp_path / "trial", "grpo")
+    assert "Resuming after step 2" in capsys.readouterr().err
+    _, table = rollout_tables(*tmp_path.glob("wandb/offline-run-*"))[-1]
+    assert [row[0] for row in table["data"]] == [1, 1, 2, 2, 3, 3, 4, 4]
 
 
 def test_a_report_without_a_login_is_one_message_and_the_page_is_still_written(tmp_path, monkeypatch):

@@ -118,6 +118,7 @@ def write_sampled_run(path, changed=None, judged=None, model_step=SAMPLED_STEPS,
         {"text": "b", "finished": False, "score": 0.0, "parts": {"is_right": 0.0}, "notes": {MARKUP: [1, 2]}},
         {"text": MARKUP, "finished": True, "score": 1.0, "parts": {"is_right": 1.0}, "notes": {MARKUP: MARKUP}},
     ]
+    answers.append(answers[1])
     groups = [{"step": step, "origin": MARKUP, "prompt": MARKUP, "answers": answers} for step in (1, SAMPLED_STEPS)]
     experiment, run, judged = load_experiment(file), RunFolder(path), judged or comparison([1, 1, 1, 0] * 20)
     with claim(run, experiment):

@@ -9,7 +9,7 @@ from typing import Any
 from plotly.colors import qualitative
 
 from detalign.common.terminal import printable
-from detalign.config.answer_metrics import PART_SCORE, flags_of
+from detalign.config.answer_metrics import flags_of
 from detalign.config.search_space import show_point, show_value
 from detalign.evaluation.intervals import Estimate
 from detalign.reports.learning import reward_parts
@@ -113,7 +113,7 @@ def curve(metric: str, lines: Iterable[Line], extra: dict[str, Any] | None = Non
 
 
 def curve_names(results: Results) -> list[str]:
-    """The searcher's metric, the rewards, the other figures of ours, and then those that the user's code logs."""
+    """The searcher's metric first. The user's own are among them, and events that never happened are not."""
     hp = results.settings_of(results.leading) if results.leading else None
     passed_over = _NOT_DRAWN | {metric.name for metric in (hp.objective.metrics if hp else ())}
     logged = [name for trial in results.trials for name in trial.training_metrics]
@@ -121,8 +121,14 @@ def curve_names(results: Results) -> list[str]:
     if "answer_tokens" in logged:
         parts = [name for trial in results.trials for name in reward_parts(trial)]
         sampled = ["score", "eval_score", "eval_win_rate", *parts, *SAMPLING_CURVES]
-    others = [name for name in logged if name not in passed_over]
-    return list(dict.fromkeys((results.experiment.searcher.metric, *sampled, *_CURVES, *others)))
+    others = [name for name in logged if name not in passed_over and name not in _CURVES]
+
+    def is_telling(name: str) -> bool:
+        is_rare = name == "clip_rate" or (name.startswith("tools/") and name not in SAMPLING_CURVES)
+        return not is_rare or any(any(trial.curve(name).values()) for trial in results.trials)
+
+    ordered = (*sampled, *others, *_CURVES) if sampled else (*_CURVES, *others)
+    return list(filter(is_telling, dict.fromkeys((results.experiment.searcher.metric, *ordered))))
 
 
 def curves(results: Results) -> Iterator[Figure]:
@@ -138,7 +144,7 @@ def curves(results: Results) -> Iterator[Figure]:
 def _line_to_beat(results: Results, metric: str) -> dict[str, Any]:
     if metric == "eval_win_rate":
         return _level(0.5, "no better")
-    if results.comparison and (metric == "eval_score" or metric.startswith(PART_SCORE)):
+    if results.comparison and metric == "eval_score":
         level = results.comparison.baseline_metrics.get(metric)
         return {} if level is None else _level(level, "starting model")
     level = results.best.value("eval_length_accuracy") if results.best and metric == "eval_accuracy" else None

@@ -29,6 +29,11 @@ def findings_of(comparison: Comparison, baseline: str = "the starting model") ->
         f"{change('eval_stop_rate')}, and the share that repeat themselves {change('eval_repeat_rate')}."
         + (f" The KL divergence is {found['eval_kl'].value:.2g} nats per token." if "eval_kl" in found else "")
     )
+    if "eval_tool_calls" in found.keys() & before:
+        findings.append(
+            f"The tool calls in an answer went {change('eval_tool_calls')}, and those that failed "
+            f"{change('eval_tool_failures')}."
+        )
     if failed := comparison.unjudged - comparison.forfeits:
         findings.append(f"The judge gave no result for {failed:,} answers. They are left out, not counted as ties.")
     if judged and (conditions := comparison.conditions):

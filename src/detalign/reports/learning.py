@@ -83,9 +83,9 @@ def progress_of(trial: TrialResult) -> str:
     if entropy := Trend.of(trial, "entropy"):
         changes.append(f"the entropy {entropy.change()}")
     changes.append(f"the answers' length {length.change()} tokens")
-    if calls := Trend.of(trial, "tool_calls"):
+    if calls := Trend.of(trial, "tools/call_frequency"):
         changes.append(f"the tool calls in an answer {calls.change()}")
-    sentence = f"Training took {listed(changes)}."
+    sentence = f"In training, {listed(changes).replace(' from ', ' went from ', 1)}."
     if equal := Trend.of(trial, "equal_rewards_rate"):
         sentence += f" In the end {equal.end:.0%} of the groups had equal rewards."
     return sentence
@@ -168,7 +168,7 @@ def _about_answers(trial: TrialResult) -> Iterator[str]:
         if Trend.of(trial, "equal_rewards_rate"):
             fix += ", or teach it to finish with `on_policy.missing_eos_penalty`"
         yield f"in the end {1 - stops.end:.0%} of its sampled answers were cut off before their end. {fix}."
-    if (failures := Trend.of(trial, "tool_failure_rate")) and failures.end > _MOST:
+    if (failures := Trend.of(trial, "tools/failure_frequency")) and failures.end > _MOST:
         yield (
             f"in the end {failures.end:.0%} of its tool calls failed. The roll-outs "
             "have the errors. Mend the tool or its docstring, or teach the calls with SFT first."

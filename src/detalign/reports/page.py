@@ -24,7 +24,7 @@ from detalign.runtime.storage.output import OutputFile, Reads, file_output
 _COLUMNS = (
     *("eval_win_rate", "eval_lc_win_rate", "eval_score", "eval_kl", "eval_answer_tokens"),
     *("eval_accuracy", "eval_balanced_accuracy", "eval_logp_accuracy", "eval_loss", "eval_rewards/margins"),
-    *("eval_reverse_kl", "eval_forward_kl"),
+    *("eval_reverse_kl", "eval_forward_kl", "eval_tool_calls", "eval_tool_failures"),
 )
 _HEAD = 1000
 

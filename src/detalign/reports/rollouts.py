@@ -32,6 +32,12 @@ class KeptGroup:
     def best_first(self) -> list[KeptAnswer]:
         return sorted(self.answers, key=lambda answer: (answer.score is None, -(answer.score or 0)))
 
+    @property
+    def counted(self) -> list[tuple[KeptAnswer, int]]:
+        """Each different answer once, best first, and how often it came."""
+        answers = self.best_first
+        return [(one, answers.count(one)) for at, one in enumerate(answers) if one not in answers[:at]]
+
 
 def groups_in(stored: dict[str, Any]) -> list[KeptGroup]:
     return TypeAdapter(list[KeptGroup]).validate_python(stored.get("groups", []))

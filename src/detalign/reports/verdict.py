@@ -57,7 +57,8 @@ def _headline(results: Results, best: TrialResult) -> str:
 def _key_figures(best: TrialResult, searched: str) -> dict[str, str]:
     usual = [name for name in METRIC_NAMES if name != "eval_score"]  # a judge's scale means nothing by itself
     shown = {name: show_metric(name, best.value(name)) for name in (usual if searched in usual else [searched, *usual])}
-    return {METRIC_NAMES.get(name, name): value for name, value in shown.items() if value}
+    labels = METRIC_NAMES | {"score": "last reward in training"}
+    return {labels.get(name, name): value for name, value in shown.items() if value}
 
 
 def _flagged(results: Results) -> list[str]:

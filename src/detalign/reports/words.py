@@ -24,14 +24,17 @@ SAMPLING_CURVES = {
     "clip_rate": "Tokens whose update was clipped. It is 0 at the first step on a batch.",
     "answer_tokens": "The mean length of a sampled answer.",
     "stop_rate": "Sampled answers that ended by themselves. The others were cut off.",
-    "tool_calls": "The mean number in an answer.",
-    "tool_failure_rate": "Calls that were malformed, raised an error or ran out of time.",
+    "tools/call_frequency": "The mean number of tool calls in an answer.",
+    "tools/turns": "The mean number of turns in an answer.",
+    "tools/failure_frequency": "Calls that were malformed, raised an error or ran out of time.",
     "server_gap": "Between the server's log-probs and ours, a token. Stale weights raise it.",
 }
 """What a trial that samples its own answers logs, in the order of the plots, each with its caption."""
 
 
 def is_share(metric: str) -> bool:
+    if metric.startswith("tools/"):
+        return metric.endswith("_frequency") and metric != "tools/call_frequency"
     return metric.endswith(("accuracy", "accuracies", "_rate", "_agreement")) and metric != "learning_rate"
 
 
