@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import pytest
@@ -9,7 +10,8 @@ from detalign.common.files import write_json
 from detalign.common.terminal import visible
 from detalign.methods import parse_hyperparameters
 from detalign.reports.artifacts import read_artifacts
-from detalign.reports.wandb_run import WandbRun, experiment_key
+from detalign.reports.results import results_of_folder
+from detalign.reports.wandb_run import WandbRun, experiment_key, update_verdicts
 from detalign.runtime.protocol import Goal, TrialInfo
 from tests.support.judging import comparison
 from tests.support.models import save_tiny_model
@@ -188,6 +190,24 @@ def test_judged_answers_and_win_rate_against_kl_reach_wandb(tmp_path, server):
     report(search.path, wandb=True)
     spec = server.variables_of("upsertView")[0]["spec"]
     assert all(text in spec for text in ("Ship it? Yes", "Win rate against KL", "summary:eval_kl", '"answers"'))
+
+
+def test_the_verdicts_of_earlier_trials_allow_for_the_trials_that_were_added(tmp_path, server, monkeypatch, capsys):
+    results = results_of_folder(write_judged_search(tmp_path / "run", wandb={}).path)
+    for trial in results.trials:
+        trial.artifacts.trial["wandb"] = {"entity": "team", "project": "ours"}
+        trial.links["W&B"] = f"{server.url}/team/ours/runs/run{trial.id}"
+    added = results.trials[3]
+    judged_among_all = dataclasses.replace(added.artifacts, comparison=added.artifacts.comparison.among(4))
+    results.trials[3] = dataclasses.replace(added, artifacts=judged_among_all)
+    update_verdicts(results)
+    assert "trust the report's" in capsys.readouterr().err and not server.received
+
+    monkeypatch.setenv("WANDB_MODE", "online")
+    update_verdicts(results)
+    sent = {one["id"]: json.loads(one["summaryMetrics"]) for one in server.variables_of("upsertBucket")}
+    assert list(sent) == ["stored-run1", "stored-run2", "stored-run3"]
+    assert sent["stored-run2"]["loss"] == 1 and "the best of 4 checkpoints" in sent["stored-run2"]["verdict"]
 
 
 def rollout_tables(folder):

@@ -20,6 +20,9 @@ def _answer(query, variables):
         return {"upsertView": {"view": view | {"project": project}}}
     if "createRunFiles" in query:
         return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
+    if "query Run(" in query:
+        run = {"id": f"stored-{variables['name']}", "name": variables["name"], "state": "finished", "projectId": "1"}
+        return {"project": {"run": run | {"config": "{}", "summaryMetrics": '{"loss": 1}', "sweepName": None}}}
     if "internalId" in query:
         return {"project": {"internalId": "1"}}
     if "models(" in query:

@@ -99,6 +99,7 @@ def run(
     from detalign.api.local.runner import Runner
     from detalign.reports.page import write_page
     from detalign.reports.results import results_of_folder
+    from detalign.reports.wandb_run import update_verdicts
 
     at_least(1, concurrent=concurrent)
     if isinstance(experiment, str | os.PathLike):
@@ -116,8 +117,11 @@ def run(
         if runner.signal:
             raise Interrupted(f"Interrupted. The same command resumes from what {folder.path} holds.", runner.signal)
         runner.raise_if_nothing_trained(extend, trials)
+        results = results_of_folder(folder.path)
+        if extend:
+            update_verdicts(results)
         try:
-            write_page(results_of_folder(folder.path), folder.report)
+            write_page(results, folder.report)
         except OutputTakenError:
             warn(f"{folder.report} is left as it is, since something else wrote it. See `detalign report --output`.")
     return open_run(folder.path)

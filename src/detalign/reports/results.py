@@ -101,7 +101,11 @@ class Results:
     def comparison(self) -> Comparison | None:
         """The best trial's judged answers, with intervals that allow for all the trials that it was picked from."""
         found = self.best.artifacts.comparison if self.best else None
-        return found and found.among(max(len(self.trials), len(self.experiment.points)))
+        return found and found.among(self.planned_trials)
+
+    @property
+    def planned_trials(self) -> int:
+        return max(len(self.trials), len(self.experiment.points))
 
     @cached_property
     def differing_inputs(self) -> dict[str, list[list[int]]]:

@@ -12,10 +12,11 @@ from detalign.common.secrets import redact
 from detalign.common.terminal import printable, warn
 from detalign.config.hyperparameters import Hyperparameters
 from detalign.config.sections import Wandb
-from detalign.evaluation.comparison import AnswerPair
+from detalign.evaluation.comparison import AnswerPair, Comparison
 from detalign.evaluation.verdict import decide
 from detalign.reports.artifacts import read_artifacts
 from detalign.reports.judged import outcome
+from detalign.reports.results import Results
 from detalign.reports.rollouts import groups_in, table_rows
 from detalign.runtime.protocol import Group, TrialInfo
 
@@ -72,8 +73,7 @@ class WandbRun:
             "reinit": "create_new",
             "settings": _PRIVATE | _environment_first(_PATIENCE),
         }
-        offline = os.environ.get("WANDB_MODE") in ("offline", "disabled")
-        modes: list[dict[str, Any]] = [{}] if offline else [{"resume": "allow"}, {"mode": "offline"}]
+        modes: list[dict[str, Any]] = [{}] if _is_offline() else [{"resume": "allow"}, {"mode": "offline"}]
         for mode in modes:
             try:
                 run = wandb.init(**options, **mode)
@@ -115,8 +115,7 @@ class WandbRun:
             if artifacts.comparison:
                 rows = [_judged_row(pair) for pair in artifacts.comparison.pairs]
                 tables["answers"] = (list(rows[0]), rows)
-                decision = decide(artifacts.comparison)
-                self._run.summary.update({"ship": decision.ship is True, "verdict": " ".join(decision.lines)})
+                self._run.summary.update(_verdict(artifacts.comparison))
             for name, (columns, rows) in tables.items():
                 if rows:
                     self._run.log({name: _table(columns, rows)})
@@ -142,6 +141,38 @@ class WandbRun:
             if not self._warned:
                 warn(f"W&B failed, and training goes on: {str(error) or repr(error)}")
             self._warned = True
+
+
+def update_verdicts(results: Results) -> None:
+    """For a search that has grown. The verdicts of its earlier trials must now allow for all the trials."""
+    stale = {}
+    for trial in results.trials:
+        before, place, url = trial.artifacts.comparison, trial.artifacts.trial.get("wandb"), trial.links.get("W&B")
+        if before and place and url and (now := before.among(results.planned_trials)) is not before:
+            stale[f"{place['entity']}/{place['project']}/{url.rpartition('/')[2]}"] = _verdict(now)
+    if not stale:
+        return
+    outdated = "The verdicts of the earlier trials in W&B do not allow for the new trials, so trust the report's."
+    if _is_offline():
+        warn(f"{outdated} W&B is offline.")
+        return
+    import wandb
+
+    try:
+        api = wandb.Api(timeout=int(_PATIENCE["init_timeout"]))
+        for path, verdict in stale.items():
+            api.run(path).summary.update(verdict)
+    except Exception as error:
+        warn(f"{outdated} W&B failed: {str(error) or repr(error)}")
+
+
+def _is_offline() -> bool:
+    return os.environ.get("WANDB_MODE") in ("offline", "disabled")
+
+
+def _verdict(comparison: Comparison) -> dict[str, Any]:
+    decision = decide(comparison)
+    return {"ship": decision.ship is True, "verdict": " ".join(decision.lines)}
 
 
 def _judged_row(pair: AnswerPair) -> dict[str, Any]:
