@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import itertools
 
 import numpy as np
@@ -10,7 +11,7 @@ from transformers import AutoModelForCausalLM, TopPLogitsWarper
 from detalign.config.generation import Sampling
 from detalign.generation import noise
 from detalign.generation.generator import complete
-from detalign.generation.onednn import OneDnnLinear
+from detalign.generation.onednn import faster_linear
 from detalign.generation.sampler import Sampler
 from detalign.models.forward import accept_batches
 from detalign.models.probe import choose_layout
@@ -125,17 +126,24 @@ def test_a_prompt_past_the_stated_positions_of_a_stretched_model_is_answered():
 
 @pytest.mark.parametrize("architecture", ["qwen2", "qwen3_moe", "lfm2"])
 @pytest.mark.parametrize("room", [20_000, 2**30])
-def test_onednn_changes_only_the_rounding(architecture, room, monkeypatch):
-    monkeypatch.setattr("detalign.generation.onednn._PACKED_BYTES", room)
-    monkeypatch.setattr("detalign.generation.onednn._SMALLEST_WEIGHT", 0)
+@pytest.mark.parametrize("adapter", [None, {}, {"use_dora": True}, "disabled"])
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="oneDNN is used on x86")
+def test_onednn_changes_only_the_rounding(architecture, room, adapter, monkeypatch):
+    monkeypatch.setattr("detalign.generation.onednn._COPIED_BYTES", room)
+    for least in ("_SMALLEST_WEIGHT", "_SMALLEST_MODEL"):
+        monkeypatch.setattr(f"detalign.generation.onednn.{least}", 0)
     model, ids = tiny_model(architecture), torch.arange(3, 23).reshape(2, 10)
+    if adapter is not None:
+        options = {} if adapter == "disabled" else adapter
+        model = get_peft_model(model, LoraConfig(target_modules=["q_proj", "v_proj"], lora_alpha=24, **options))
     for name, weight in model.named_parameters():
-        if name.endswith("bias"):  # which begin as zeros
+        if name.endswith("bias") or "lora_B" in name:  # which begin as zeros
             torch.nn.init.normal_(weight, std=0.1)
-    with torch.no_grad():
+    with torch.no_grad(), model.disable_adapter() if adapter == "disabled" else contextlib.nullcontext():
         expected = model(input_ids=ids).logits
-        with OneDnnLinear(), torch.profiler.profile() as profile:
+        with faster_linear(model, torch.device("cpu"), None), torch.profiler.profile() as profile:
             found = model(input_ids=ids).logits
+        assert torch.equal(model(input_ids=ids).logits, expected)
     assert "mkldnn::_linear_pointwise" in {event.key for event in profile.key_averages()}
     torch.testing.assert_close(found, expected)
 

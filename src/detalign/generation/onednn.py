@@ -1,60 +1,73 @@
-"""Linear layers on the CPU through oneDNN. PyTorch's default, MKL, leaves AVX-512 unused on AMD's processors."""
+"""Sampling on the CPU through oneDNN, from copies of the weights that are laid out for it once.
+
+PyTorch's default, MKL, rearranges each weight at every token, and leaves AVX-512 unused on AMD's processors.
+"""
 
 import contextlib
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from peft.tuners import lora
 from torch import Tensor, nn
-from torch.nn.functional import linear
-from torch.overrides import TorchFunctionMode
 
 from detalign.common import private_api
 from detalign.models.vision.parts import vision_modules
+from detalign.runtime.distributed.shards import is_sharded
 
 _SMALLEST_MODEL = 10_000_000
-"""Parameters. Below that, intercepting each call costs more than it saves."""
+"""Parameters. Below that, making the copies costs more than they save."""
 _SMALLEST_WEIGHT = 2**16
 """MKL starts faster, which counts for an adapter's matrices."""
-_PACKED_BYTES = 2**30
+_COPIED_BYTES = 2**30
 
 
-class OneDnnLinear(TorchFunctionMode):
+@contextlib.contextmanager
+def faster_linear(model: nn.Module, device: torch.device, autocast: torch.dtype | None) -> Iterator[None]:
     """For inference in fp32, while no weight changes. It changes only the rounding."""
-
-    def __init__(self, left_alone: Iterable[Tensor] = ()) -> None:
-        super().__init__()
-        self._left_alone = set(left_alone)
-        self._packed: dict[Tensor, Tensor] = {}
-        self._room = _PACKED_BYTES
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Sharded and quantized weights are subclasses, with arithmetic of their own.
-        if function is linear and not kwargs and all(map(_is_plain, args)) and args[1].numel() >= _SMALLEST_WEIGHT:
-            states, weight, *bias = args
-            if weight not in self._left_alone:
-                return private_api.onednn_linear(states, self._in_own_layout(weight), *bias)
-        return function(*args, **(kwargs or {}))
-
-    def _in_own_layout(self, weight: Tensor) -> Tensor:
-        """Else oneDNN rearranges the weight at every token, which takes a third of the time."""
-        if weight not in self._packed and isinstance(weight, nn.Parameter) and weight.nbytes <= self._room:
-            self._packed[weight] = private_api.onednn_packed(weight)
-            self._room -= weight.nbytes
-        return self._packed.get(weight, weight)
-
-
-def _is_plain(tensor: Any) -> bool:
-    return tensor is None or (
-        type(tensor) in (Tensor, nn.Parameter) and tensor.dtype == torch.float32 and tensor.numel() > 0
-    )
-
-
-def faster_linear(model: nn.Module, device: torch.device, autocast: torch.dtype | None) -> Any:
-    """A context that does nothing where oneDNN would not help."""
     applies = device.type == "cpu" and not autocast and torch.backends.mkldnn.is_available()
+    applies = applies and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     large = applies and sum(weight.numel() for weight in model.parameters()) >= _SMALLEST_MODEL
-    if not (large and torch.backends.cpu.get_cpu_capability() == "AVX512"):
-        return contextlib.nullcontext()
-    # An image's features are kept for training too, so they must not depend on who computed them first.
-    return OneDnnLinear(weight for name in vision_modules(model) for weight in model.get_submodule(name).parameters())
+    room = _COPIED_BYTES
+    with contextlib.ExitStack() as restoring:
+        for layer in _linear_layers(model) if large else ():
+            fits = (room := room - layer.weight.nbytes) >= 0
+            layer = layer if fits else getattr(layer, "base_layer", layer)  # a merged weight is a copy too
+            restoring.callback(_restore, layer, vars(layer).get("forward"))
+            layer.forward = _through_onednn(layer, fits)
+        yield
+
+
+def _restore(layer: nn.Module, own_forward: Any) -> None:
+    del layer.forward
+    if own_forward:
+        layer.forward = own_forward
+
+
+def _linear_layers(model: nn.Module) -> Iterator[Any]:
+    """Not the image encoder's, whose features must be those that training computes, and may keep."""
+    left_out = {part for name in vision_modules(model) for part in model.get_submodule(name).modules()}
+    for layer in model.modules():
+        is_adapter = type(layer) is lora.Linear and not (layer.lora_variant or layer.merged or layer.disable_adapters)
+        base: Any = layer.base_layer if is_adapter else layer
+        if layer in left_out or type(base) is not nn.Linear or base.weight.numel() < _SMALLEST_WEIGHT:
+            continue
+        # Sharded and quantized weights have arithmetic of their own.
+        weights = list(layer.parameters())
+        if all(type(w) is nn.Parameter and w.dtype == torch.float32 and not is_sharded(w) for w in weights):
+            if is_adapter and any(up.bias is not None for up in layer.lora_B.values()):
+                continue
+            left_out.update(layer.modules())
+            yield layer
+
+
+def _through_onednn(layer: Any, copied: bool) -> Callable[[Tensor], Tensor]:
+    @functools.cache
+    def weight() -> Tensor:
+        """With an adapter's product added, which in fp32 loses nothing that a sum of their outputs would keep."""
+        adapters = [name for name in getattr(layer, "active_adapters", ()) if name in layer.lora_A]
+        merged = sum(map(layer.get_delta_weight, adapters), layer.weight) if adapters else layer.weight
+        return private_api.onednn_packed(merged) if copied else merged
+
+    return lambda states: private_api.onednn_linear(states, weight(), layer.bias)
