@@ -18,7 +18,7 @@ from detalign.runtime.distributed.placement import Placement
 
 CACHE_BYTES = 2**29
 """Of a frozen encoder's features, in the host's memory."""
-_TOKENS_A_CALL = 2048
+TOKENS_A_CALL = 2048
 """Bounds the memory of a call that keeps nothing for a backward pass."""
 
 
@@ -136,7 +136,7 @@ def _in_groups(images: Sequence[TokenizedImage]) -> list[list[TokenizedImage]]:
     for image in images:
         if image.count > room:
             groups.append([])
-            room = _TOKENS_A_CALL
+            room = TOKENS_A_CALL
         groups[-1].append(image)
         room -= image.count
     return groups
