@@ -133,13 +133,19 @@ def starting_model(source: ModelSource, cache: Path) -> ModelSource:
     for candidate, base in [(manifest.base_model, None), (adapter or named, named if adapter else None)]:
         with contextlib.suppress(InputError):
             start = resolve(candidate, cache, manifest.base_revision, base)
-            reference = resolve(settings["ref_model_name"], cache) if settings.get("ref_model_name") else start
-            if began_with(settings.get("model_fingerprint"), [start, reference]):
+            if _is_start_of(settings, start, cache):
                 return replace(start, tokenizer=source.tokenizer, tokenizer_revision=source.tokenizer_revision)
     raise InputError(
         f"{name} was trained from {adapter or named}, which is not there or has changed since. "
         "Name a baseline with `--baseline`."
     )
+
+
+def _is_start_of(settings: dict[str, Any], start: ModelSource, cache: Path) -> bool:
+    if recorded := settings.get("start_fingerprint"):
+        return recorded == start.fingerprint()
+    reference = resolve(settings["ref_model_name"], cache) if settings.get("ref_model_name") else start
+    return began_with(settings.get("model_fingerprint"), [start, reference])
 
 
 def is_on_cluster(name: str) -> bool:

@@ -45,6 +45,6 @@ class Artifacts:
         if "seconds" in saved:
             self.trial["seconds"] = saved["seconds"]
         self.trial["warnings"] = list(dict.fromkeys(saved["warnings"] + self.trial["warnings"]))
-        if saved["reference"] == "computed":
-            self.trial["reference"] = "computed"
+        # By role. What the trial computed before it was stopped is in the cache by now.
+        self.trial |= {role: kind for role, kind in saved.items() if kind == "computed"}
         self.files = {file.name: file.read_bytes().decode() for file in (folder / FOLDER).iterdir()}

@@ -51,6 +51,9 @@ def _why_other_inputs(then: Manifest, now: Manifest) -> str | None:
             )
         return "the data, the tokenizer or the chat template has changed since, or a length limit. Put back what it was"
     if then.settings.get("model_fingerprint") != now.settings["model_fingerprint"]:
+        start = then.settings.get("start_fingerprint")
+        if start and start == now.settings.get("start_fingerprint"):
+            return "the teacher or the reference is another model now, or its files have changed. Put back what it was"
         return f"the files of {now.base_model} have changed since. Put them back, or pin `model_kwargs.revision`"
     return None
 
