@@ -16,6 +16,7 @@ from detalign.methods import parse_hyperparameters
 from detalign.methods.base import FrozenModel
 from detalign.models.loading import inference
 from detalign.models.loading.factory import ModelFactory
+from detalign.models.loading.frozen import open_frozen
 from detalign.models.loading.inference import InferenceModel
 from detalign.models.loading.opening import open_for_trial, open_model
 from detalign.runtime import hub, sources
@@ -68,7 +69,7 @@ def test_a_teacher_is_opened_by_name_beside_the_reference_and_may_be_quantized_a
     hp = parse_hyperparameters("dpo", settings(given.model, given.data))
     start = open_for_trial(sources.resolve(hp.model, hp.cache), hp)
     factory = ModelFactory(hp, start, Placement(CPU), max_length=64)
-    exact = factory.frozen(factory.open_frozen(FrozenModel("teacher", str(teacher))))
+    exact = factory.frozen(open_frozen(FrozenModel("teacher", str(teacher)), hp, start))
     pair = examples_of(given.rows[:1])
 
     def logps(model):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,7 +17,7 @@ from detalign.methods.records import Answer, Example
 from detalign.models.attention.interface import PACKED, AttentionTrace
 from detalign.models.classes import decoder_of, is_multimodal
 from detalign.models.forward import BatchLayout, Request, is_reward_model, transformer_of
-from detalign.models.head import LOG_PROBS_ONLY, Head
+from detalign.models.head import DIVERGENCE, FORWARD_KL, LOG_PROBS_ONLY, LOG_SUM_SQUARES, LOGP, REVERSE_KL, TOP1, Head
 from detalign.models.stages.stage import stage_of
 from detalign.runtime.distributed.placement import Placement
 
@@ -28,7 +29,7 @@ _SPARE_PADDING = {"cpu": 64, "cuda": 1024}
 class Scores:
     batch: Batch
     values: Tensor
-    """[3, distinct targets] as `read_log_softmax` gives them, or [1, answers] from a reward model."""
+    """[the head's rows, distinct targets], or [1, answers] from a reward model."""
     router_loss: Tensor | None = None
 
     @property
@@ -49,16 +50,24 @@ class Scores:
 
     @functools.cached_property
     def logps(self) -> Tensor:
-        """[answers, trained tokens], and 0 after an answer's last token, as are `top1` and `log_sum_squares`."""
-        return self._per_token(0)
+        """[answers, trained tokens], and 0 after an answer's last token, as are those below."""
+        return self._per_token(LOGP)
 
     @property
     def top1(self) -> Tensor:
-        return self._per_token(1).detach()
+        return self._per_token(TOP1).detach()
 
     @property
     def log_sum_squares(self) -> Tensor:
-        return self._per_token(2).detach()
+        return self._per_token(LOG_SUM_SQUARES).detach()
+
+    @property
+    def divergence(self) -> Tensor:
+        return self._per_token(DIVERGENCE)
+
+    @property
+    def teacher_kls(self) -> Tensor:
+        return torch.stack([self._per_token(FORWARD_KL), self._per_token(REVERSE_KL)]).detach()
 
 
 class Scorer:
@@ -109,9 +118,9 @@ class Scorer:
     ) -> Scores:
         return self._from_last_stage(self.on_this_stage(batch, head, router_loss, trace))
 
-    def each(self, batches: Iterable[Batch], head: Head = LOG_PROBS_ONLY) -> Iterator[Scores]:
+    def each(self, batches: Iterable[Batch], heads: Iterable[Head] | None = None) -> Iterator[Scores]:
         """Without gradients. A pipeline stage goes on to the next batch while later stages finish this one."""
-        found = (self.on_this_stage(batch, head) for batch in batches)
+        found = map(self.on_this_stage, batches, heads or itertools.repeat(LOG_PROBS_ONLY))
         return map(self._from_last_stage, list(found)) if self.stage else found
 
     def _from_last_stage(self, scores: Scores) -> Scores:

@@ -18,10 +18,12 @@ from detalign.data.packing.batch import Batch
 from detalign.methods.base import Objective, to_device
 from detalign.methods.records import Example, Examples
 from detalign.models.head import Head
+from detalign.models.image_probe import expect_images
 from detalign.models.scorer import Scorer, Scores
 from detalign.models.scoring import CHUNK, ExampleScores, my_micro_batches
 from detalign.training.reference.live import LiveScores
 from detalign.training.reference.provider import FrozenScores
+from detalign.training.reference.teacher import Teacher
 
 _ROWS_NAMED = 8
 
@@ -61,8 +63,17 @@ class MicroBatchRunner:
     max_tokens: int | None
     scoring_budget: int
 
+    @property
+    def teacher(self) -> Teacher | None:
+        return next((one.teacher for one in self.frozen.values() if one.teacher), None)
+
     def plan(self, examples: Sequence[Example], size: int, budget: int | None) -> list[planning.MicroBatch]:
         """This rank's micro-batches. A loss that mixes examples is defined by `size`, so no budget regroups them."""
+        live = (one.train for one in self.frozen.values() if isinstance(one.train, LiveScores))
+        for scorer in (self.scorer, *(one.scorer for one in live)):
+            expect_images(scorer, examples)
+        if self.teacher:
+            self.teacher.expect_images(examples)
         if budget and not self.objective.mixes_examples:
             return my_micro_batches(self.scorer, examples, budget)
         placement = self.scorer.placement
@@ -72,16 +83,23 @@ class MicroBatchRunner:
             groups = (planning.by_prompts if self.scorer.layout.packed else planning.by_length)(examples, size)
         return planning.share_of(groups, examples, placement.data_rank, placement.data_ranks)
 
-    def head(self, training: bool) -> Head:
+    def head(self, examples: Sequence[Example], batch: Batch, training: bool) -> Head:
+        """What the policy computes for this micro-batch. A teacher reads it now, so all ranks must call it."""
         objective = self.objective
-        top1 = objective.needs_top1 and not training
-        return Head(temperature=objective.temperature, top1=top1, log_sum_squares=objective.needs_log_sum_squares)
+        return Head(
+            temperature=objective.temperature,
+            top1=objective.needs_top1 and not training,
+            log_sum_squares=objective.needs_log_sum_squares,
+            lesson=self.teacher.lesson(examples, batch) if self.teacher else None,
+        )
 
     def frozen_logps(self, parts: Sequence[Part], batches: Sequence[Batch], training: bool) -> list[dict[str, Tensor]]:
-        """For each micro-batch, the log-probs of each frozen model."""
+        """For each micro-batch, the log-probs of each frozen model but a teacher."""
         by_role = {}
         for role, frozen in self.frozen.items() if self.objective.needs_frozen else ():
             scores = frozen.train if training else frozen.eval
+            if frozen.teacher:
+                continue
             assert scores
             if isinstance(scores, LiveScores):
                 by_role[role] = scores.each([examples for _, examples in parts], batches, self.objective.temperature)
@@ -93,7 +111,7 @@ class MicroBatchRunner:
         """For training."""
         batch = self.scorer.batch(examples)
         (frozen,) = self.frozen_logps([(indices, examples)], [batch], training=True)
-        outputs = self.scorer(batch, self.head(training=True), router_loss=self.router_coefficient > 0)
+        outputs = self.scorer(batch, self.head(examples, batch, training=True), router_loss=self.router_coefficient > 0)
         return self.result(indices, examples, outputs, frozen)
 
     def result(
@@ -150,7 +168,8 @@ class MicroBatchRunner:
                 mine = [([start + at for at in members], [chunk[at] for at in members]) for members, _ in plan]
                 batches = [self.scorer.batch(examples) for _, examples in mine]
                 frozen = self.frozen_logps(mine, batches, training=False)
-                found = zip(mine, self.scorer.each(batches, self.head(training=False)), frozen, plan, strict=True)
+                heads = (self.head(own, batch, training=False) for (_, own), batch in zip(mine, batches, strict=True))
+                found = zip(mine, self.scorer.each(batches, heads), frozen, plan, strict=True)
                 results = [self.result(*part, out, logps) for part, out, logps, one in found if one.counts]
                 parts.append(self.to_host(results)[0])
         stats = metrics.concatenate(placement.gather(metrics.concatenate(parts)))

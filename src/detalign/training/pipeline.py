@@ -39,6 +39,9 @@ class _Passes(nn.Module):
         self._runner, self._stage, self._parts, self._scales = runner, runner.scorer.stage, parts, scales
         self.batches = [runner.scorer.batch(examples) for _, examples in parts]
         self._frozen = runner.frozen_logps(parts, self.batches, training=True)
+        # Before the schedule starts, since a teacher's stages exchange hidden states too.
+        pairs = zip(parts, self.batches, strict=True)
+        self._heads = [runner.head(examples, batch, training=True) for (_, examples), batch in pairs]
         self._shape = (max(batch.computed_tokens for batch in self.batches), *self._stage.plan.state_shape)
         self.results: list[MicroBatchResult] = []
 
@@ -68,7 +71,7 @@ class _Passes(nn.Module):
             return received[start:taken].view(like.shape)
 
         with self._stage.exchanging(receive, sent.append):
-            outputs = runner.scorer.on_this_stage(self.batches[at], runner.head(training=True))
+            outputs = runner.scorer.on_this_stage(self.batches[at], self._heads[at])
         if not self._stage.group.is_last:
             states = [part.flatten(0, 1) for part in sent]
             padding = sent[0].new_zeros(self._shape[0] - sum(map(len, states)), *self._shape[1:])

@@ -11,8 +11,9 @@ from detalign.config.sections import Lora
 from detalign.methods.records import Answer, Example
 from detalign.models.attention.choice import CPU_KERNEL
 from detalign.models.forward import BatchLayout, accept_batches
+from detalign.models.memory.advice import ways_that_fit
 from detalign.models.memory.estimate import estimate
-from detalign.models.memory.setting import MemorySettings, TokenCounts
+from detalign.models.memory.setting import FrozenShape, MemorySettings, TokenCounts
 from detalign.models.memory.shape import shape_of
 from detalign.models.scorer import Scorer
 from detalign.models.stages.stage_plan import plan_stages
@@ -106,14 +107,38 @@ def test_zero_divides_what_its_paper_says(llama_3):
 def test_offloading_moves_bytes_to_the_host_and_a_live_reference_costs_a_model(llama_3):
     shape = shape_of(llama_3[8], reward=False)
     zero2 = given(gpu=True, half=True, slots=4, checkpointing=True, sharding="zero2")
+    reference = (FrozenShape(is_base=True),)
     plain, offloaded, live = (
         estimate(shape, dataclasses.replace(zero2, **change))
-        for change in ({}, {"offload_optimizer": True}, {"live_reference": True})
+        for change in ({}, {"offload_optimizer": True}, {"frozen": reference})
     )
     assert (offloaded.optimizer, offloaded.host) == (0, 16 * shape.parameters / 4)
     assert live.peak - plain.peak == 2 * shape.parameters
     adapter = dataclasses.replace(zero2, lora=Lora())
-    assert estimate(shape, dataclasses.replace(adapter, live_reference=True)) == estimate(shape, adapter)
+    assert estimate(shape, dataclasses.replace(adapter, frozen=reference)) == estimate(shape, adapter)
+
+
+def test_every_frozen_model_counts_at_its_own_size(llama_3):
+    small, large = (shape_of(llama_3[size], reward=False) for size in (8, 70))
+    teacher, quantized = FrozenShape(large, teaches=True), FrozenShape(large, teaches=True, quantization="nf4")
+
+    def more_weights(*frozen, **changes):
+        setting = given(gpu=True, half=True, **changes)
+        return estimate(small, dataclasses.replace(setting, frozen=frozen)).weights - estimate(small, setting).weights
+
+    assert more_weights(teacher) == 2 * large.parameters  # beside a policy and a reference in fp32
+    assert more_weights(teacher, FrozenShape()) == 2 * large.parameters + 4 * small.parameters
+    whole_head = 2 * large.vocabulary * large.hidden
+    assert more_weights(teacher, slots=8, sharding="zero3") == 2 * large.parameters / 8 + whole_head
+    assert more_weights(quantized, slots=8, sharding="zero3") == pytest.approx(0.56 * large.parameters, rel=0.02)
+    assert more_weights(teacher, slots=4, pp=4) == pytest.approx(2 * large.parameters / 4, rel=0.1)
+
+    adapter = given(gpu=True, half=True, lora=Lora())
+    scored_before = estimate(small, dataclasses.replace(adapter, frozen=(FrozenShape(large, stays=False),)))
+    assert scored_before.weights == estimate(small, adapter).weights
+    assert scored_before.peak == pytest.approx(2 * large.parameters, rel=0.02)
+    (way, _), *_ = ways_that_fit(small, dataclasses.replace(adapter, frozen=(teacher,)), 80 * 2**30)
+    assert way.changes == {"hyperparameters.teacher_quantization": "nf4"}
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2"])

@@ -58,9 +58,14 @@ def _kinds(start: Alternative, layers: int) -> Iterator[list[Alternative]]:
         yield _sharded(lora)
     if full and setting.slots == 1 and not setting.deepspeed:
         yield [start.also("BAdam", {"badam": {}}, badam=BAdam())]
+    qlora = []
     if setting.quantization != "nf4" and setting.tp == 1:
         whole = _zero(lora, 2) if setting.sharding in ("zero3", "fsdp2") else lora
-        yield [whole.also("nf4", {"quantization": "nf4"}, quantization="nf4")]
+        yield (qlora := [whole.also("nf4", {"quantization": "nf4"}, quantization="nf4")])
+    if any(one.teaches and not one.quantization for one in setting.frozen):
+        frozen = tuple(replace(one, quantization="nf4") if one.teaches else one for one in setting.frozen)
+        changes = {"teacher_quantization": "nf4"}
+        yield [way.also("the teacher in nf4", changes, frozen=frozen) for way in (start, lora, *qlora)]
     if setting.pp > 1:
         yield [_in_stages(start, count) for count in range(setting.pp + 1, layers + 1)]
     if setting.badam or setting.quantization or setting.tp * setting.pp > 1:

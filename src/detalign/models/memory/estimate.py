@@ -1,12 +1,12 @@
 """The bytes that one device holds at the worst moment of a step. Each term is a tensor that training really makes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from detalign.config.generation import SCORING_TOKENS
 from detalign.models.head import KEPT_CHUNKS, LOGITS_PER_CHUNK
-from detalign.models.memory.setting import MemorySettings
+from detalign.models.memory.setting import FrozenShape, MemorySettings
 from detalign.models.memory.shape import FP32, Linear, Shape
 
 _QUANTIZED_BYTES = {"nf4": 0.516, "int8": 1.0}  # NF4's scales are quantized too
@@ -17,7 +17,7 @@ _ZERO3_SPAN = 10**9
 @dataclass(frozen=True)
 class Memory:
     weights: int
-    """With a live reference's, and those that are gathered or cast for a while."""
+    """With those of a teacher and a live reference, and those that are gathered or cast for a while."""
     gradients: int
     optimizer: int
     """With the fp32 master copy."""
@@ -32,15 +32,24 @@ class Memory:
 
 def estimate(shape: Shape, setting: MemorySettings) -> Memory:
     """In a pipeline, of the stage that needs the most."""
-    shapes = shape.stages(setting.pp) if setting.pp > 1 else [shape]
-    return max((_memory(_Step(own, setting, stage)) for stage, own in enumerate(shapes)), key=lambda one: one.peak)
+
+    def stages(whole: Shape) -> list[Shape]:
+        return list(whole.stages(setting.pp)) if setting.pp > 1 else [whole]
+
+    frozen = [(one, stages(one.shape or shape)) for one in setting.frozen if not (one.is_base and setting.lora)]
+    found = (
+        _memory(_Step(own, setting, stage), [_Frozen(one, parts[stage], setting, stage) for one, parts in frozen])
+        for stage, own in enumerate(stages(shape))
+    )
+    return max(found, key=lambda one: one.peak)
 
 
-def _memory(step: "_Step") -> Memory:
+def _memory(step: "_Step", frozen: list["_Frozen"]) -> Memory:
     setting = step.setting
     offloaded = setting.gpu and setting.offload_optimizer
-    weights_away = setting.gpu and setting.offload_weights
-    weights = step.stored_weights * (not weights_away) + step.passing_weights
+    staying = [one for one in frozen if one.role.stays]
+    away = sum(one.stored_weights for one in (step, *staying) if one.weights_away)
+    weights = step.resident_weights + sum(one.resident_weights for one in staying) + step.passing_weights
     weights += setting.judge_weights * setting.judge_stays
     optimizer = step.optimizer * (not offloaded)
     kept, update = (0.0, 0.0) if offloaded else (step.kept_gradients, step.update_gradients)
@@ -48,19 +57,21 @@ def _memory(step: "_Step") -> Memory:
     # Gradients outlive a backward pass only if they accumulate, or lie in a buffer of their own.
     lasting = kept if setting.accumulates or step.sharded_weights or setting.offload_optimizer else step.buckets
     moments = [
-        lasting + step.passing_gradients + step.activations,
+        lasting + step.passing_gradients + step.activations + sum(one.hidden_states for one in staying),
         kept + step.passing_gradients + step.layer_activations,
         kept + update,
         step.scoring_activations,
         (lasting if setting.deepspeed else step.buckets) + step.judging,
+        *(lasting + one.working + max(one.passing_weights - step.passing_weights, 0) for one in staying),
     ]
+    alone = [one.resident_weights + one.passing_weights + one.working for one in frozen if not one.role.stays]
     return Memory(
         weights=round(weights),
         gradients=round(kept + max(update, step.passing_gradients)),
         optimizer=round(optimizer),
         activations=round(max(step.activations, step.scoring_activations)),
-        peak=round(weights + optimizer + max(moments)),
-        host=round(step.stored_weights * weights_away + (step.optimizer + step.kept_gradients) * offloaded),
+        peak=round(max([weights + optimizer + max(moments), *alone])),
+        host=round(away + (step.optimizer + step.kept_gradients) * offloaded),
         judging=round(step.judging),
     )
 
@@ -82,6 +93,7 @@ class _Step:
         self.stored = self.compute if setting.lora or setting.badam or setting.deepspeed else FP32
         self.trained_bytes = self.stored if setting.deepspeed or setting.badam else FP32
         self.sharded_weights = setting.sharding in ("zero3", "fsdp2")
+        self.weights_away = setting.gpu and setting.offload_weights
         self.ranks = max(1, setting.slots // (setting.tp * setting.pp))
         self.full = not (setting.lora or setting.badam)
         self.trains_head = (
@@ -122,12 +134,12 @@ class _Step:
         if setting.quantization:
             quantized = sum(inputs * outputs for _, inputs, outputs in self.shape.linears)
             base -= quantized * (self.stored - _QUANTIZED_BYTES[setting.quantization])
-        total = base * (1 + self.second_model) + self.trained * self.trained_bytes * bool(setting.lora)
+        total = base + self.trained * self.trained_bytes * bool(setting.lora)
         return total / (self.ranks if self.sharded_weights else 1)
 
     @property
-    def second_model(self) -> bool:
-        return self.setting.live_reference and (self.setting.own_reference or not self.setting.lora)
+    def resident_weights(self) -> float:
+        return self.stored_weights * (not self.weights_away)
 
     @cached_property
     def passing_weights(self) -> float:
@@ -246,3 +258,35 @@ class _Step:
         logits = tokens * self.setting.load.answer_share * self.shape.vocabulary * (self.stage == self.setting.pp - 1)
         chunk = min(logits, LOGITS_PER_CHUNK["cuda" if self.setting.gpu else "cpu"])
         return chunk * (2 * FP32 + self.compute) + min(logits, kept * chunk) * self.compute
+
+
+class _Frozen(_Step):
+    """A reference is held as the policy's base is. A teacher is in the type of the computation, or quantized."""
+
+    def __init__(self, role: FrozenShape, shape: Shape, setting: MemorySettings, stage: int) -> None:
+        if role.teaches:
+            setting = replace(setting, quantization=role.quantization)
+        if role.teaches and role.quantization:
+            setting = replace(setting, sharding="none", tp=1, offload_weights=False)
+        super().__init__(shape, setting, stage)
+        self.role, self.trained = role, 0
+        if role.teaches:
+            self.stored, self.casts = self.compute, False
+
+    @property
+    def resident_weights(self) -> float:
+        keeps_whole_head = self.role.teaches and (self.sharded_weights or self.setting.tp > 1)
+        return super().resident_weights + self.shape.vocabulary * self.shape.hidden * self.compute * keeps_whole_head
+
+    @property
+    def hidden_states(self) -> float:
+        """A teacher's, which wait for the policy's head. In a pipeline those of a whole step do."""
+        setting = self.setting
+        waiting = setting.micro_batches * (self.stage == setting.pp - 1) if setting.pp > 1 else 1
+        targets = waiting * setting.tokens * setting.load.answer_share / setting.sp
+        return targets * self.shape.hidden * self.compute * self.role.teaches
+
+    @property
+    def working(self) -> float:
+        """During its own forward pass."""
+        return max(self.setting.tokens / self.setting.sp * self._working_bytes, self.scoring_activations)

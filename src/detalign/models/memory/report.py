@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from detalign.methods import Method
 from detalign.methods.records import Examples, ExampleStream
 from detalign.models.memory.advice import USABLE, Alternative, fits, ways_that_fit
 from detalign.models.memory.estimate import Memory, estimate
-from detalign.models.memory.setting import MemorySettings, setting_of
+from detalign.models.memory.setting import FrozenShape, MemorySettings, setting_of
 from detalign.models.memory.shape import Shape, shape_of
 
 GIB = 2**30
@@ -96,7 +97,7 @@ def estimate_fit(
     train: Examples | ExampleStream,
     max_length: int,
     device_memory: float | None = None,
-    from_adapter: bool = False,
+    frozen: Sequence[FrozenShape] = (),
     trains_embeddings: bool = False,
     judge: Shape | None = None,
 ) -> Fit:
@@ -105,7 +106,7 @@ def estimate_fit(
     if settings.gpu and not device_bytes:
         device_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
     lengths = None if isinstance(train, ExampleStream) else train.lengths
-    setting = setting_of(hp, settings, max_length, lengths, from_adapter, trains_embeddings, judge)
+    setting = setting_of(hp, settings, max_length, lengths, frozen, trains_embeddings, judge)
     shape = shape_of(config, hp.is_reward_model, hp.model_kwargs.trust_remote_code)
     memory = estimate(shape, setting)
     ways = ways_that_fit(shape, setting, device_bytes) if device_bytes and not fits(memory, device_bytes) else []

@@ -1,6 +1,7 @@
 """The part of a trial's settings that memory depends on."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,6 +41,21 @@ class Generating:
 
 
 @dataclass(frozen=True)
+class FrozenShape:
+    """A reference or a teacher."""
+
+    shape: Shape | None = None
+    """None for the policy's."""
+    stays: bool = True
+    """False if it scores the data before the policy is loaded, and then leaves."""
+    is_base: bool = False
+    """Whether it is the policy with its adapter switched off, if the policy has one."""
+    teaches: bool = False
+    quantization: str | None = None
+    """A teacher's. A reference has the policy's."""
+
+
+@dataclass(frozen=True)
 class MemorySettings:
     gpu: bool
     half: bool
@@ -63,9 +79,7 @@ class MemorySettings:
     quantization: str | None = None
     badam: BAdam | None = None
     optimizer: str = "adamw_torch_fused"
-    live_reference: bool = False
-    own_reference: bool = False
-    """Whether a live reference differs from the policy with its adapter switched off."""
+    frozen: tuple[FrozenShape, ...] = ()
     generating: Generating = Generating()
     judge: Shape | None = None
     """Of a reward model that judges."""
@@ -101,13 +115,12 @@ def setting_of(
     settings: Settings,
     max_length: int,
     lengths: NDArray[np.int64] | None,
-    from_adapter: bool = False,
+    frozen: Sequence[FrozenShape] = (),
     trains_embeddings: bool = False,
     judge: Shape | None = None,
 ) -> MemorySettings:
     """`lengths` are `Examples.lengths`. Without them every example counts as long as it can be."""
     split, size = settings.parallelism, settings.per_device_train_batch_size
-    live = [one for one in hp.frozen_models.values() if not one.precomputed]
     return MemorySettings(
         gpu=settings.gpu,
         half=settings.dtype != "float32",
@@ -128,8 +141,7 @@ def setting_of(
         quantization=hp.quantization,
         badam=hp.badam,
         optimizer=settings.optim,
-        live_reference=bool(live),
-        own_reference=from_adapter or any(one.name or one.sync for one in hp.frozen_models.values()),
+        frozen=tuple(frozen),
         generating=_generating(
             hp,
             size * settings.gradient_accumulation_steps * settings.slots // split.pp,
@@ -156,14 +168,15 @@ def _generating(hp: Method, step_size: int, longest_prompt: int) -> Generating:
 
 
 def _load(hp: Method, max_length: int, lengths: NDArray[np.int64] | None, size: int, budget: int) -> TokenCounts:
-    answers = 1 if hp.row_kind == "supervised" else 2  # an unpaired row gets a second answer for KTO's KL term
+    # An unpaired row gets a second answer for KTO's KL term.
+    answers = 1 if hp.row_kind == "supervised" or hp.sampled_answers == 1 else 2
     if lengths is None:
         lengths = np.tile([1, max_length - 1, (max_length - 1) * (answers - 1)], (size, 1))
     elif hp.row_kind == "unpaired":
         lengths = lengths[:, [0, 1, 1]]
     elif hp.sampled_answers:
         room = np.minimum(max_length - lengths[:, 0], hp.answer_limit or max_length)
-        lengths = np.stack([lengths[:, 0], room, room], 1)
+        lengths = np.stack([lengths[:, 0], room, room * (answers - 1)], 1)
     padded = hp.packing is False
     costs = answers * (lengths[:, 0] + lengths[:, 1:].max(1)) if padded else lengths.sum(1)
     longest = np.sort(costs)[-size:]

@@ -35,8 +35,9 @@ class LiveScores:
     ) -> list[Tensor]:
         if self.scorer.layout.packed != (batches[0].row is not None):
             batches = list(map(self.scorer.batch, examples))
+        heads = [Head(temperature=temperature)] * len(batches)
         with self.scorer.evaluating(), self._as_reference():
-            return [scores.logps for scores in self.scorer.each(batches, Head(temperature=temperature))]
+            return [scores.logps for scores in self.scorer.each(batches, heads)]
 
 
 @dataclass(frozen=True)

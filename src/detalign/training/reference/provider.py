@@ -9,6 +9,7 @@ from typing import Any, Literal
 from detalign.common.files import hash_value
 from detalign.methods.base import FrozenModel
 from detalign.methods.records import Examples
+from detalign.models.forward import transformer_of
 from detalign.models.loading.factory import ModelFactory
 from detalign.models.loading.inference import InferenceModel
 from detalign.models.scorer import Scorer
@@ -17,6 +18,7 @@ from detalign.runtime.storage.cache import Entry
 from detalign.training.reference import stored
 from detalign.training.reference.agreement import ReferenceScores
 from detalign.training.reference.live import LiveScores, MovingReference
+from detalign.training.reference.teacher import Teacher
 
 _VERSION = 3
 """Raise it when the stored values would change."""
@@ -30,6 +32,8 @@ class FrozenScores:
     train: ReferenceScores | None
     eval: ReferenceScores | None
     moving: MovingReference | None = None
+    teacher: Teacher | None = None
+    """In place of `train` and `eval`."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,12 @@ class FrozenProvider:
             sync, weights = wanted[role].sync, copy if role == twin else None
             if weights is None:
                 weights = factory.frozen_start(resumed) if sync else self.models[role].load()
-            scores = LiveScores(self.models[role].scorer_of(weights))
+            scorer = self.models[role].scorer_of(weights)
+            if divergence := wanted[role].divergence:
+                opened, rows = self.models[role].opened, transformer_of(policy).config.get_text_config().vocab_size
+                found[role] = FrozenScores("live", None, None, teacher=Teacher(scorer, opened, divergence, rows))
+                continue
+            scores = LiveScores(scorer)
             moving = sync and MovingReference(role, policy, weights, sync, factory.placement)
             found[role] = FrozenScores("live", scores, scores, moving)
         return policy, found

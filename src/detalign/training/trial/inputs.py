@@ -13,10 +13,13 @@ from detalign.data.tokenize.truncation import NO_ROOM
 from detalign.data.training_prompts import training_prompts
 from detalign.generation.judges.reward_model import HOW_TO_TRUST, cannot_load
 from detalign.methods import Method
+from detalign.methods.base import FrozenModel
 from detalign.methods.records import Examples, ExampleStream
+from detalign.models.loading.frozen import is_published_quantized, open_frozen, teacher_quantization
 from detalign.models.loading.opening import Opened, open_for_trial, read_config
 from detalign.models.loading.unlearnt import has_unlearnt_tokens
 from detalign.models.memory.report import Fit, estimate_fit
+from detalign.models.memory.setting import FrozenShape
 from detalign.models.memory.shape import Shape, shape_of
 from detalign.models.positions import model_limit
 from detalign.models.stages.stage_plan import plan_stages
@@ -31,6 +34,8 @@ from detalign.training.steps import EpochSteps, StreamedSteps
 @dataclass(frozen=True)
 class Inputs:
     start: Opened
+    frozen: dict[str, Opened]
+    """By role."""
     max_length: int
     """No sequence of the trial is longer: `max_length`, or without it a bound from the data."""
     prepared: PreparedData
@@ -60,7 +65,7 @@ class Inputs:
         return any(report.cut.values()) or not report.dropped.keys().isdisjoint((NO_ROOM, EQUAL_ONCE_CUT))
 
     def fit(self, hp: Method, settings: Settings, device_memory: float | None = None) -> Fit:
-        adapter, longest = bool(self.source.adapter), self.max_length
+        longest = self.max_length
         if hp.streaming and not hp.max_length:
             lengths = self.prepared.lengths()
             longest = int((lengths[:, 0] + lengths[:, 1:].max(axis=1)).max())
@@ -71,10 +76,18 @@ class Inputs:
             self.train,
             longest,
             device_memory,
-            adapter,
+            [_frozen_shape(wanted, self.frozen[role]) for role, wanted in hp.frozen_models.items()],
             self.learns_tokens,
             _judge_shape(hp),
         )
+
+
+def _frozen_shape(wanted: FrozenModel, opened: Opened) -> FrozenShape:
+    shape = shape_of(opened.config, False, opened.trust_remote_code) if wanted.name else None
+    if wanted.divergence:
+        quantization = "nf4" if is_published_quantized(opened) else teacher_quantization(wanted, opened)
+        return FrozenShape(shape, teaches=True, quantization=quantization)
+    return FrozenShape(shape, not wanted.precomputed, is_base=not (wanted.name or wanted.sync or opened.source.adapter))
 
 
 def _judge_shape(hp: Method) -> Shape | None:
@@ -107,9 +120,15 @@ def read_inputs(
     """All ranks must call it. `day` is the date that a chat template takes for today."""
     start = open_for_trial(_starting_source(hp, need_weights), hp)
     config, tokenizer = start.config, start.tokenizer
-    if placement.sequence_group:
-        placement.sequence_group.check_heads(config.get_text_config().num_attention_heads)
-    _check_split(hp, settings, config, len(tokenizer))
+    _check_split(start, settings, placement)
+    _check_router(hp, settings, config)
+    frozen = {role: open_frozen(wanted, hp, start, need_weights) for role, wanted in hp.frozen_models.items()}
+    named = {wanted.setting: frozen[role] for role, wanted in hp.frozen_models.items() if wanted.name}
+    for key, opened in named.items():
+        try:
+            _check_split(opened, settings, placement)
+        except InputError as error:
+            raise InputError(f"`{key}`: {error}") from None
     limit = model_limit(config)
     prepared = ranks.local_rank_zero_first(lambda: prepare(hp, tokenizer, limit, day, resumed))
     if len(set(ranks.gather((prepared.train.fingerprint, prepared.eval.fingerprint)))) > 1:
@@ -127,17 +146,23 @@ def read_inputs(
             train = ranks.local_rank_zero_first(lambda: training_prompts(splits, "train", tokenizer, hp.cache))
         seed = settings.data_seed if hp.shuffle else None
         steps = EpochSteps(train, settings.step_size, seed, settings.dataloader_drop_last)
-    named = hp.chat_tokens.special_tokens if hp.chat_tokens else []
+    special = hp.chat_tokens.special_tokens if hp.chat_tokens else []
     learns_tokens = bool(hp.lora) and has_unlearnt_tokens(
         start,
-        named,
+        special,
         (example for step in steps.steps_after(0, None) for example in step.examples),
         read_weights=need_weights or not start.source.revision,
     )
     held_out = rows(prepared.eval)
     is_unknown = hp.streaming or hp.tool_code  # the tools' schemas and observations make a prompt longer
     longest = max_length if hp.max_length or is_unknown else min(_longest_sequence(hp, prepared), max_length)
-    return Inputs(start, longest, prepared, train, held_out, steps, learns_tokens)
+    for role, wanted in hp.frozen_models.items():
+        if wanted.divergence and (most := frozen[role].limit) < longest:
+            raise InputError(
+                f"`{wanted.setting}`: {wanted.name} reads at most {most:,} tokens, and a prompt with its answer may "
+                f"have {longest:,}. Set `max_length: {most}`."
+            )
+    return Inputs(start, frozen, longest, prepared, train, held_out, steps, learns_tokens)
 
 
 def _longest_sequence(hp: Method, prepared: PreparedData) -> int:
@@ -147,10 +172,15 @@ def _longest_sequence(hp: Method, prepared: PreparedData) -> int:
     return prompt + max(*answers, sampled or 0, hp.max_new_tokens if hp.answers_prompts else 0)
 
 
-def _check_split(hp: Method, settings: Settings, config: Any, vocabulary: int) -> None:
+def _check_split(model: Opened, settings: Settings, placement: Placement) -> None:
+    if placement.sequence_group:
+        placement.sequence_group.check_heads(model.config.get_text_config().num_attention_heads)
+    if (stages := settings.parallelism.pp) > 1:
+        plan_stages(model.config, model.is_reward_model, stages, len(model.tokenizer), model.trust_remote_code)
+
+
+def _check_router(hp: Method, settings: Settings, config: Any) -> None:
     split = settings.parallelism
-    if split.pp > 1:
-        plan_stages(config, hp.is_reward_model, split.pp, vocabulary, hp.model_kwargs.trust_remote_code)
     if split.sp * split.pp > 1 and router_coefficient(hp, config):
         needs, key = ("whole rows", "sp_size") if split.sp > 1 else ("all layers at once", "pp_size")
         raise InputError(f"The router's loss needs {needs}. Remove `{key}`, or set `router_aux_loss_coef: 0`.")

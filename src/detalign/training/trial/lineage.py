@@ -1,5 +1,6 @@
 """Keeps a trial's lineage up to date, and puts it into each checkpoint."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +10,8 @@ import numpy as np
 
 from detalign.data.question_keys import distinctive_keys
 from detalign.data.splits.held_out import questions_of
-from detalign.evaluation.lineage import Lineage, accuracy_of, lineage_of, read_lineage
+from detalign.evaluation.lineage import Lineage, PromptKeys, accuracy_of, lineage_of, read_lineage
+from detalign.methods import Method
 from detalign.methods.records import ExampleStream
 from detalign.runtime.distributed import ranks
 from detalign.training.checkpoints.artifacts import Artifacts
@@ -26,16 +28,20 @@ class TrialLineage:
     """The questions of a stream's first rows, which show what many of its rows share."""
 
     @classmethod
-    def begin(cls, inputs: Inputs, cache: Path, trials: int) -> "TrialLineage":
-        start, splits = ranks.on_rank_zero(lambda: lineage_of(inputs.source, cache)), inputs.prepared.source_splits
+    def begin(cls, hp: Method, inputs: Inputs, trials: int) -> "TrialLineage":
+        """A teacher is an ancestor too: it passes on what it learnt by heart, and the faults of its judges."""
+        teachers = [inputs.frozen[role].source for role, wanted in hp.frozen_models.items() if wanted.divergence]
+        ancestors = ranks.on_rank_zero(lambda: [lineage_of(one, hp.cache) for one in (inputs.source, *teachers)])
+        splits = inputs.prepared.source_splits
+        head, held_out = questions_of(splits, "train"), questions_of(splits, "eval")
         own = Lineage(
-            trained_on=start.trained_on.plus(distinctive_keys(head := questions_of(splits, "train"))),
-            trained_against=start.trained_against,
-            chosen_on=start.chosen_on.plus(distinctive_keys(questions_of(splits, "eval"))),
+            trained_on=PromptKeys().plus(distinctive_keys(head), *(one.trained_on for one in ancestors)),
+            trained_against=frozenset(judge for one in ancestors for judge in one.trained_against),
+            chosen_on=PromptKeys().plus(distinctive_keys(held_out), *(one.chosen_on for one in ancestors)),
             trials=trials,
-            earlier_looks=start.looks,
+            earlier_looks=math.prod(one.looks for one in ancestors),
             is_ours=True,
-            is_complete=start.is_complete,
+            is_complete=all(one.is_complete for one in ancestors),
         )
         return cls(own, inputs.train, head) if isinstance(inputs.train, ExampleStream) else cls(own)
 

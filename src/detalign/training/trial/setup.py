@@ -35,6 +35,7 @@ from detalign.runtime.protocol import Goal
 from detalign.runtime.storage.scored_by import judges_of
 from detalign.training.engine.arguments import library_arguments
 from detalign.training.reference.provider import FrozenProvider
+from detalign.training.reference.teacher import as_teacher
 from detalign.training.schedule import Schedule, make_schedule
 from detalign.training.trial.inputs import Inputs, read_inputs
 from detalign.training.trial.judging import JudgedPrompts, StartingAnswers, judged_prompts
@@ -118,7 +119,7 @@ def set_up(
         notice("The data has chat tokens that this model never learnt, so the adapter trains the embeddings too.")
     fit = inputs.fit(hp, settings)
     hp = _with_generation_batch(hp, inputs, fit, placement, began or {})
-    lineage = TrialLineage.begin(inputs, hp.cache, goal.trials)
+    lineage = TrialLineage.begin(hp, inputs, goal.trials)
     asked = judged_prompts(hp, inputs, lineage.lineage, day, {goal.metric, settings.metric_for_best_model})
     on_policy = bool(hp.sampled_answers)  # then the data has no answers, so every validation generates its own
     held_out = len(asked.questions.prompts if on_policy and asked else inputs.held_out)
@@ -141,7 +142,8 @@ def set_up(
     settings = _with_warm_up(settings, schedule, began)
     arguments = library_arguments(settings, schedule.steps, scratch)
     factory = ModelFactory(hp, inputs.start, placement, inputs.max_length, inputs.learns_tokens, settings.seed)
-    frozen = {role: factory.frozen(factory.open_frozen(model)) for role, model in hp.frozen_models.items()}
+    frozen = {role: factory.frozen(opened) for role, opened in inputs.frozen.items()}
+    frozen |= {role: as_teacher(frozen[role], wanted) for role, wanted in hp.frozen_models.items() if wanted.divergence}
     best_by = BestBy.of(hp, settings, goal)
     return Setup(
         hp,
