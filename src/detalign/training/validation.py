@@ -12,6 +12,7 @@ from detalign.config import metrics
 from detalign.config.answer_metrics import searched_value
 from detalign.config.metrics import PerExampleStats
 from detalign.config.settings import Settings
+from detalign.data.images.ids import images_of, readable
 from detalign.methods import Method
 from detalign.methods.records import Examples
 from detalign.runtime.protocol import Goal
@@ -126,7 +127,9 @@ class HeldOutEvaluator:
         pairs = []
         for index in np.argsort(margins, kind="stable")[:_WORST_PAIRS].tolist():
             example = self.held_out[index]
-            texts = (self.tokenizer.decode(ids.tolist()) for ids in (example.prompt, *(a.ids for a in example.answers)))
-            named = dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))
+            texts = (readable(ids, self.tokenizer) for ids in (example.prompt, *(a.ids for a in example.answers)))
+            named: dict[str, Any] = dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))
+            if images := images_of(example):
+                named["thumbnails"] = [one.image.thumbnail() for one in images]
             pairs.append({"origin": example.origin, **named, "margin": float(margins[index])})
         return pairs
