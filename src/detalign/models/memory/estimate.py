@@ -61,6 +61,7 @@ def _memory(step: "_Step", frozen: list["_Frozen"]) -> Memory:
         kept + step.passing_gradients + step.layer_activations,
         kept + update,
         step.scoring_activations,
+        lasting + step.encoding,
         (lasting if setting.deepspeed else step.buckets) + step.judging,
         *(lasting + one.working + max(one.passing_weights - step.passing_weights, 0) for one in staying),
     ]
@@ -69,7 +70,7 @@ def _memory(step: "_Step", frozen: list["_Frozen"]) -> Memory:
         weights=round(weights),
         gradients=round(kept + max(update, step.passing_gradients)),
         optimizer=round(optimizer),
-        activations=round(max(step.activations, step.scoring_activations)),
+        activations=round(max(step.activations, step.scoring_activations, step.encoding)),
         peak=round(max([weights + optimizer + max(moments), *alone])),
         host=round(away + (step.optimizer + step.kept_gradients) * offloaded),
         judging=round(step.judging),
@@ -121,11 +122,13 @@ class _Step:
         shape, setting = self.shape, self.setting
         if lora := setting.lora:
             sizes = (lora.r * (inputs + outputs) + lora.use_dora * outputs for _, inputs, outputs in self.adapted)
-            return sum(sizes) / setting.tp + shape.embedding_parameters * setting.trains_embeddings
+            vision = shape.vision.trained(setting.train_vision, lora.r) if shape.vision else 0
+            return (sum(sizes) + vision) / setting.tp + shape.embedding_parameters * setting.trains_embeddings
         if badam := setting.badam:
             ends = badam.include_embedding or badam.include_lm_head
             return max(shape.layer_parameters, shape.vocabulary * shape.hidden * ends)
-        return self.parameters
+        frozen = shape.vision.trained("all") - shape.vision.trained(setting.train_vision) if shape.vision else 0
+        return self.parameters - frozen / setting.tp * (self.stage == 0)
 
     @cached_property
     def stored_weights(self) -> float:
@@ -228,11 +231,26 @@ class _Step:
         # A stage begins a micro-batch for each stage after it, before the first backward pass comes back.
         waiting = tokens * min(setting.pp - self.stage, setting.micro_batches)
         neighbours = (self.stage > 0) + (self.stage < setting.pp - 1)
-        exchanged = neighbours * setting.micro_batches * tokens * shape.hidden * self.stored
+        others = neighbours * setting.micro_batches * tokens * shape.hidden * self.stored
+        if shape.vision and setting.train_vision == "all":
+            others += shape.vision.kept(setting.tokens, setting.images, self.compute, setting.checkpointing)
         if setting.checkpointing:
             stream = FP32 if self.casts else self.compute
-            return exchanged + waiting * shape.layers * shape.hidden * stream + max(head, self.layer_activations)
-        return exchanged + waiting * shape.layers * self._bytes_a_token + max(head, tokens * self._working_bytes)
+            return others + waiting * shape.layers * shape.hidden * stream + max(head, self.layer_activations)
+        return others + waiting * shape.layers * self._bytes_a_token + max(head, tokens * self._working_bytes)
+
+    @cached_property
+    def encoding(self) -> float:
+        """While the vision encoder runs, for a step or for scoring."""
+        setting = self.setting
+        if not (vision := self.shape.vision):
+            return 0
+        if not (setting.train_vision or self.sharded_weights):  # then it reads one image at a time
+            return vision.working(0, setting.images, self.compute)
+        step = vision.working(setting.tokens, setting.images, self.compute, at_once=bool(setting.train_vision))
+        if setting.train_vision == "all":
+            step += vision.kept(setting.tokens, setting.images, self.compute, setting.checkpointing)
+        return max(step, vision.working(setting.load.scoring, setting.images, self.compute))
 
     @cached_property
     def scoring_activations(self) -> float:

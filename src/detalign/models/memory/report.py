@@ -17,6 +17,7 @@ from detalign.models.memory.advice import USABLE, Alternative, fits, ways_that_f
 from detalign.models.memory.estimate import Memory, estimate
 from detalign.models.memory.setting import FrozenShape, MemorySettings, setting_of
 from detalign.models.memory.shape import Shape, shape_of
+from detalign.models.vision.sizes import ImageLoad
 
 GIB = 2**30
 
@@ -90,6 +91,14 @@ def _host(memory: Memory) -> str:
     return f", and {_gib(memory.host)} GiB of the machine's memory for each" if memory.host else ""
 
 
+def _image_load(train: Examples | ExampleStream) -> ImageLoad:
+    """From the longest example and an even sample. A stream is not read, and counts as text."""
+    if isinstance(train, ExampleStream):
+        return ImageLoad()
+    indices = [int(train.lengths[:, 0].argmax()), *range(0, len(train), len(train) // 64 + 1)]
+    return ImageLoad.of([train[index] for index in indices])
+
+
 def estimate_fit(
     hp: Method,
     settings: Settings,
@@ -108,6 +117,8 @@ def estimate_fit(
     lengths = None if isinstance(train, ExampleStream) else train.lengths
     setting = setting_of(hp, settings, max_length, lengths, frozen, trains_embeddings, judge)
     shape = shape_of(config, hp.is_reward_model, hp.model_kwargs.trust_remote_code)
+    if shape.vision:
+        setting = dataclasses.replace(setting, images=_image_load(train))
     memory = estimate(shape, setting)
     ways = ways_that_fit(shape, setting, device_bytes) if device_bytes and not fits(memory, device_bytes) else []
     return Fit(

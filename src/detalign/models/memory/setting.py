@@ -14,6 +14,8 @@ from detalign.config.settings import Settings
 from detalign.methods import Method
 from detalign.models.memory.shape import FP32, Shape
 from detalign.models.scoring import CHUNK
+from detalign.models.vision.parts import TrainVision
+from detalign.models.vision.sizes import ImageLoad
 
 _BATCHES_DRAWN = 2000
 
@@ -80,6 +82,8 @@ class MemorySettings:
     badam: BAdam | None = None
     optimizer: str = "adamw_torch_fused"
     frozen: tuple[FrozenShape, ...] = ()
+    images: ImageLoad = ImageLoad()  # noqa: RUF009
+    train_vision: TrainVision = False
     generating: Generating = Generating()
     judge: Shape | None = None
     """Of a reward model that judges."""
@@ -140,6 +144,7 @@ def setting_of(
         trains_embeddings=trains_embeddings,
         quantization=hp.quantization,
         badam=hp.badam,
+        train_vision=hp.train_vision,
         optimizer=settings.optim,
         frozen=tuple(frozen),
         generating=_generating(

@@ -13,6 +13,7 @@ from detalign.common.errors import InputError
 from detalign.models.classes import decoder_of, empty_model
 from detalign.models.forward import is_reward_model
 from detalign.models.stages.stage_plan import layer_costs, layers_of, stage_bounds
+from detalign.models.vision.sizes import VisionShape
 
 FP32 = 4
 
@@ -49,6 +50,7 @@ class Shape:
     layer_sizes: tuple[int, ...] = ()
     layer_costs: tuple[float, ...] = ()
     """By which pipeline stages are balanced."""
+    vision: VisionShape | None = None
 
     def working_bytes(self, number_bytes: int, tp: int = 1) -> float:
         """A token's tensors that exist only while one layer runs, forward or backward."""
@@ -122,6 +124,7 @@ def shape_of_model(model: Any) -> Shape:
         experts_per_token=experts,
         layer_sizes=tuple(map(_count, layers)),
         layer_costs=tuple(layer_costs(layers, text)),
+        vision=VisionShape.of(model),
     )
 
 
