@@ -142,6 +142,8 @@ def assert_as_in_trl(trial, given, folder, name):
     names |= {"score/main": "rewards/main/mean", "score/length": "rewards/length/mean"}
     names |= {} if name == "rloo" else {"score": "reward", "score_std": "reward_std"}  # there TRL's has the KL in it
     names |= {"kl": "kl"} if ours.get("kl_beta") else {}
+    if name == "rloo normalized":  # TRL's logged loss has a constant for each masked answer
+        del names["loss"]
     for log, other in zip(logs, expected, strict=True):
         assert {key: log[key] for key in names if key in log} == pytest.approx(
             {key: other[trl] for key, trl in names.items() if trl in other}, rel=2e-3, abs=1e-6
