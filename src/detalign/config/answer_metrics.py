@@ -25,6 +25,7 @@ TOOL_METRICS: dict[str, Direction | None] = {"eval_tool_calls": None, "eval_tool
 _OF_THE_LOOP = {
     "step", "group", "epoch", "batches", "learning_rate", "grad_norm", "tokens_per_second", "effective_token_ratio",
     "useful", "computed", "seconds", "skipped_rate", "skipped_prompts", "score_std", "equal_rewards_rate", "entropy",
+    "server_gap",
 }  # fmt: skip
 
 

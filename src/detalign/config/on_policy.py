@@ -7,7 +7,8 @@ from pydantic import NonNegativeFloat, model_validator
 from detalign.config.generation import Generation, SamplingSettings
 from detalign.config.judge import JudgeSettings
 from detalign.config.limits import AnswerCount
-from detalign.config.roles import JUDGING, PUBLIC
+from detalign.config.roles import JUDGING, MAY_CHANGE, PUBLIC
+from detalign.config.server import ServerSettings
 from detalign.config.tools import ToolSettings
 
 _AS_IN_VALIDATION = ("temperature", "top_p")
@@ -24,6 +25,8 @@ class OnPolicy(ToolSettings, SamplingSettings):
     """Subtracted from the score of an answer that was cut off."""
     judge: Annotated[JudgeSettings | None, JUDGING | PUBLIC] = None
     """Ranks the answers in training. Default: the experiment's `judge`."""
+    server: Annotated[ServerSettings | None, MAY_CHANGE] = None
+    """A vLLM server that samples the answers. Default: the trial's own devices do."""
 
     @model_validator(mode="before")
     @classmethod
@@ -31,6 +34,15 @@ class OnPolicy(ToolSettings, SamplingSettings):
         if not isinstance(given, dict):
             return given
         return {key: value for key, value in given.items() if value is not None or key not in _AS_IN_VALIDATION}
+
+    @model_validator(mode="after")
+    def _overlaps_single_turns(self) -> Self:
+        if self.server and self.server.overlap and self.tool_code:
+            raise ValueError(
+                "`server.overlap` cannot be used with tools, since the trial runs them between an answer's turns. "
+                "Remove it."
+            )
+        return self
 
     def with_defaults(self, judge: JudgeSettings | None, generation: Generation, answers: int, tokens: int) -> Self:
         """What is not given is as in validation, or else the method's own `answers` and `tokens`."""

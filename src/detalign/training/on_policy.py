@@ -73,18 +73,18 @@ class OnPolicySteps:
 
     def steps_after(self, step: int, position: Any) -> Iterator[Step]:
         counts, updates = PromptCounts(**position or {}), self.maker.method.updates_per_batch
-        batches = self.batches.steps_after(-(-step // updates), None)
+        batches = itertools.pairwise(batch.indices for batch in self.batches.steps_after(-(-step // updates), None))
         for done in itertools.count(step):
             if done % updates:
                 examples = self.reused.examples
                 yield Step(list(range(len(examples))), examples, asdict(counts), {"skipped_prompts": counts.skipped})
             else:
-                yield self._sampled_step(next(batches).indices, done + 1, counts)
+                yield self._sampled_step(*next(batches), done + 1, counts)
 
-    def _sampled_step(self, indices: list[int], number: int, counts: PromptCounts) -> Step:
+    def _sampled_step(self, indices: list[int], following: list[int], number: int, counts: PromptCounts) -> Step:
         started, updates = time.perf_counter(), self.maker.method.updates_per_batch
         with self.artifacts.timing("judging"):
-            batch = self._batch(indices, number)
+            batch = self._batch(indices, following, number)
         for group in batch.groups:
             counts.add(group)
         if not counts.paired and (counts.skipped >= _FRUITLESS_PROMPTS or number + updates > self.schedule.steps):
@@ -103,10 +103,15 @@ class OnPolicySteps:
         total, noun = counts.paired + counts.skipped, self.maker.method.example_noun
         return f"{counts.paired:,} of {total:,} prompts gave {noun} to train on.{skipped}"
 
-    def _batch(self, indices: list[int], number: int) -> JudgedBatch:
+    def _seed(self, number: int) -> int:
+        return int(hash_value([self.seed, number])[:15], 16)
+
+    def _batch(self, indices: list[int], following: list[int], number: int) -> JudgedBatch:
         progress = TrainingProgress(number - 1, self.schedule.steps, (number - 1) / self.schedule.steps_per_epoch)
         try:
-            answers = self.maker.sample(self.prompts, indices, int(hash_value([self.seed, number])[:15], 16))
+            answers = self.maker.sample(self.prompts, indices, self._seed(number))
+            if (later := number + self.maker.method.updates_per_batch) <= self.schedule.steps:
+                self.maker.sample_ahead(self.prompts, following, self._seed(later))
             return self.maker.judged(self.prompts, indices, answers, progress)
         except InputError:
             raise

@@ -28,6 +28,8 @@ def rollout_metrics(batch: JudgedBatch, maker: RolloutMaker) -> dict[str, float]
     }
     if logps := [logp for answer in answers for logp in answer.logps or ()]:
         found["entropy"] = -math.fsum(logps) / len(logps)
+    if maker.server:
+        found["server_gap"] = maker.server.gap
     if maker.judge:
         found["equal_rewards_rate"] = mean(float(len(set(group.scores) - {None}) < 2) for group in groups)
     if isinstance(maker.judge, ScoringJudge):  # shares of wins always average a half

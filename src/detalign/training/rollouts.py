@@ -14,6 +14,7 @@ from detalign.generation.generator import Generator
 from detalign.generation.judges.base import Judge, Response, Scored, ScoringJudge, TrainingProgress
 from detalign.generation.judges.ranking import score_lists
 from detalign.generation.responses import respond
+from detalign.generation.server.generator import ServerGenerator
 from detalign.generation.tools.agent import Agent
 from detalign.methods.on_policy import SamplingMethod
 from detalign.methods.records import Example, Ids, Rollout, RolloutGroup
@@ -57,6 +58,16 @@ class RolloutMaker:
     judge: Judge | None
     method: SamplingMethod
     agent: Agent | None = None
+
+    @property
+    def server(self) -> ServerGenerator | None:
+        return self.generator if isinstance(self.generator, ServerGenerator) else None
+
+    def sample_ahead(self, prompts: TrainingPrompts, indices: Sequence[int], seed: int) -> None:
+        """With `overlap`, has the server start on what `sample` will be asked for next."""
+        if self.server and self.server.overlaps:
+            ids, logps = [prompts[index].prompt for index in indices], self.method.needs_sampling_logps
+            self.server.sample_ahead(ids, self.sampling.but(seed=seed), range(len(ids)), logps)
 
     def sample(self, prompts: TrainingPrompts, indices: Sequence[int], seed: int) -> list[list[Response]]:
         self.generator.take_weights(self.runner.scorer)

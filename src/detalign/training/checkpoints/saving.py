@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from detalign.runtime.distributed.placement import Placement
 from detalign.runtime.distributed.shards import whole_adapter
 from detalign.runtime.dtypes import MASTER_WEIGHTS
 from detalign.runtime.storage.checkpoint.contents import UNUSED_LAYERS
-from detalign.runtime.storage.checkpoint.weights import note_dtype, open_up, write_file
+from detalign.runtime.storage.checkpoint.weights import Named, note_dtype, open_up, write_file
 from detalign.training.checkpoints.weight_files import write_split_model
 from detalign.training.checkpoints.writes import Writes
 from detalign.training.master_weights import MasterWeights, masters_in_deepspeed
@@ -44,7 +44,8 @@ class ModelFiles:
         """The root has the model that is validated. If that is rounded, the master weights get a folder too."""
         dtype = self.placement.compute_dtype
         rounded = dict.fromkeys(rounded_weights(self.model, dtype), dtype) if self.masters else {}
-        self._save_model(folder, is_result, rounded, self.unused_layers)
+        weights = WeightFiles(self.model, self.placement, self.writes)
+        weights.write(folder, is_result, rounded, self.unused_layers)
         if ranks.is_rank_zero():
             if rounded:
                 note_dtype(folder, str(dtype).removeprefix("torch."))
@@ -52,11 +53,21 @@ class ModelFiles:
         if self.masters and any(ranks.gather(self.masters.exist)):
             (folder / MASTER_WEIGHTS).mkdir(exist_ok=True)
             with self.masters.in_policy():
-                self._save_model(folder / MASTER_WEIGHTS, is_result, {}, None)
+                weights.write(folder / MASTER_WEIGHTS, is_result, {}, None)
 
-    def _save_model(
-        self, folder: Path, is_result: bool, rounded: dict[str, torch.dtype], unused: UnusedLayers | None
+
+@dataclass(frozen=True)
+class WeightFiles:
+    """A model's weights or its adapter, with their configs, under any sharding."""
+
+    model: Any
+    placement: Placement
+    writes: Writes
+
+    def write(
+        self, folder: Path, is_result: bool, rounded: dict[str, torch.dtype], unused: Iterable[Named] | None
     ) -> None:
+        """All ranks must call it. `unused` are written too, though the model does not hold them."""
         model, split = self.model, self.placement.split
         if isinstance(model, PeftModel):
             self._save_adapter(folder, rounded)

@@ -8,6 +8,7 @@ DeepSpeed's and a pipeline's files would still need `Writes`.
 import ctypes
 import itertools
 import math
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,10 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from detalign.export.model_weights import saved_weights
-from detalign.export.unused_layers import UnusedLayers
 from detalign.runtime.distributed import ranks
 from detalign.runtime.distributed.placement import Placement
 from detalign.runtime.distributed.shards import gathered, reshard, whole_shape
-from detalign.runtime.storage.checkpoint.weights import FILE_BYTES, file_names, in_files, write_file, write_index
+from detalign.runtime.storage.checkpoint.weights import FILE_BYTES, Named, file_names, in_files, write_file, write_index
 from detalign.training.checkpoints.writes import Writes
 
 _FILES, _SMALLEST_FILE = 16, 32 * 2**20
@@ -31,7 +31,7 @@ def write_split_model(
     model: Any,
     folder: Path,
     dtypes: dict[str, torch.dtype],
-    unused: UnusedLayers | None,
+    unused: Iterable[Named] | None,
     placement: Placement,
     writes: Writes,
 ) -> None:

@@ -27,6 +27,7 @@ from detalign.training.engine.engine import DeepSpeedEngine, DTensorEngine, Engi
 from detalign.training.engine.pipeline_engine import PipelineEngine
 from detalign.training.loop import TrainingLoop
 from detalign.training.micro_batches import MicroBatchRunner, router_coefficient
+from detalign.training.on_policy import OnPolicySteps
 from detalign.training.pipeline import PipelineUpdater
 from detalign.training.reference import agreement
 from detalign.training.reference.live import LiveScores
@@ -90,7 +91,9 @@ def assemble(
     source: StepSource = inputs.steps
     reused = None
     if hp.sampled_answers:
-        sampled, evaluators = on_policy_parts(setup, runner, judge, agent, artifacts, state, runtime.info.goal)
+        sampled, evaluators = on_policy_parts(
+            setup, runner, engine.policy, judge, agent, artifacts, state, runtime.info
+        )
         source, reused = sampled, sampled.reused
     elif len(inputs.held_out):
         evaluators.append(HeldOutEvaluator(runner, inputs.held_out, inputs.tokenizer))
@@ -145,6 +148,8 @@ def training_loop(
     """With its progress bar and its integrations open."""
     schedule = setup.schedule
     with contextlib.ExitStack() as stack:
+        if isinstance(parts.source, OnPolicySteps) and parts.source.maker.server:
+            stack.callback(parts.source.maker.server.close)
         loggers: list[MetricLogger] = [wandb, RolloutsToWandb(wandb, parts.artifacts)] if wandb else []
         if setup.arguments.report_to:
             integrations = Integrations(setup.arguments, parts.updater.engine, setup.inputs.tokenizer, state.step)

@@ -1,7 +1,10 @@
 """Builds the parts that an on-policy trial has in place of examples from a file. All ranks must make each call."""
 
+from typing import Any
+
 from detalign.data.tokenize.encoding import Encoder
 from detalign.data.training_prompts import TrainingPrompts, training_prompts
+from detalign.generation.generator import Generator
 from detalign.generation.judges import open_judge
 from detalign.generation.judges.base import Judge
 from detalign.generation.sampler import Sampler
@@ -9,7 +12,7 @@ from detalign.generation.tools.agent import Agent
 from detalign.generation.tools.toolbox import Toolbox
 from detalign.methods.on_policy import SamplingMethod
 from detalign.runtime.distributed import ranks
-from detalign.runtime.protocol import Goal
+from detalign.runtime.protocol import TrialInfo
 from detalign.training.checkpoints.artifacts import Artifacts
 from detalign.training.micro_batches import MicroBatchRunner
 from detalign.training.on_policy import OnPolicySteps, SampledLossEvaluator
@@ -17,6 +20,7 @@ from detalign.training.reused_batch import ReusedBatch
 from detalign.training.rollouts import RolloutMaker
 from detalign.training.state import TrainingState
 from detalign.training.trial.judging import StartingAnswers
+from detalign.training.trial.server import open_server
 from detalign.training.trial.setup import Setup
 from detalign.training.validation import Evaluator
 
@@ -47,11 +51,12 @@ def training_judge(setup: Setup, start: StartingAnswers | None, agent: Agent | N
 def on_policy_parts(
     setup: Setup,
     runner: MicroBatchRunner,
+    policy: Any,
     judge: Judge | None,
     agent: Agent | None,
     artifacts: Artifacts,
     state: TrainingState,
-    goal: Goal,
+    trial: TrialInfo,
 ) -> tuple[OnPolicySteps, list[Evaluator]]:
     hp, settings, inputs = setup.hp, setup.settings, setup.inputs
     assert isinstance(hp, SamplingMethod) and hp.on_policy and hp.answer_limit
@@ -60,13 +65,15 @@ def on_policy_parts(
         judge.keep_loaded()
     budget = hp.generation.max_tokens_per_batch
     sampling = hp.on_policy.sampling(hp.answer_limit, budget)
-    generator = Sampler(runner.scorer, inputs.tokenizer, inputs.max_length)
+    generator: Generator = Sampler(runner.scorer, inputs.tokenizer, inputs.max_length)
+    if hp.on_policy.server:
+        generator = open_server(setup, policy, runner.scorer, state, trial.key, sampling)
     maker = RolloutMaker(runner, generator, sampling, judge, hp, agent)
     reused = ReusedBatch(inputs.train, hp.updates_per_batch, state)
     steps = OnPolicySteps(inputs.steps, inputs.train, maker, settings.seed, setup.schedule, artifacts, reused)
 
     # Held-out examples cost as much as training on their prompts, so they are made only for a metric that is asked for.
-    wanted = {goal.metric, settings.metric_for_best_model or (settings.scheduler_follows_metric and "eval_loss")}
+    wanted = {trial.goal.metric, settings.metric_for_best_model or (settings.scheduler_follows_metric and "eval_loss")}
     of_the_loss = {f"eval_{metric.name}" for metric in runner.objective.metrics if metric.in_validation}
     if not (wanted & of_the_loss and len(inputs.held_out)):
         return steps, []

@@ -1,0 +1,98 @@
+"""Builds the generator of a trial with `on_policy.server`. All ranks must make each call."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+
+from detalign.common.errors import InputError
+from detalign.common.files import hash_value
+from detalign.config.generation import Sampling
+from detalign.data.training_prompts import TrainingPrompts
+from detalign.export.model_weights import with_published_names
+from detalign.generation.completion import CompletionReader
+from detalign.generation.generator import stop_tokens
+from detalign.generation.server.client import VllmClient
+from detalign.generation.server.generator import ServerGenerator, require_text
+from detalign.generation.server.senders import AdapterSender, FullSender, Sender, WeightsSource
+from detalign.methods.on_policy import SamplingMethod
+from detalign.models.classes import is_multimodal
+from detalign.models.low_bits import rounded_weights
+from detalign.models.positions import model_limit
+from detalign.models.scorer import Scorer
+from detalign.runtime.distributed import ranks
+from detalign.runtime.distributed.placement import Placement
+from detalign.runtime.distributed.shards import gathered, reshard
+from detalign.runtime.storage.checkpoint.weights import Named
+from detalign.training.checkpoints.saving import WeightFiles
+from detalign.training.checkpoints.writes import Writes, as_os_error
+from detalign.training.state import TrainingState
+from detalign.training.trial.setup import Setup
+
+
+def open_server(
+    setup: Setup,
+    policy: Any,
+    scorer: Scorer,
+    state: TrainingState,
+    trial_key: str,
+    sampling: Sampling,
+) -> ServerGenerator:
+    """`policy` is the scorer's model without its wrapper. The server has been sent its weights, and is checked."""
+    hp, inputs = setup.hp, setup.inputs
+    assert isinstance(hp, SamplingMethod) and hp.on_policy and hp.on_policy.server
+    settings = hp.on_policy.server
+    assert isinstance(inputs.train, TrainingPrompts)
+    prompts, client = inputs.train, VllmClient(settings)
+    if is_multimodal(inputs.config):
+        require_text(prompts[index].prompt for index in range(len(prompts)))
+    write = functools.partial(write_for_server, policy, setup.placement)
+    source = WeightsSource(_short(trial_key), settings.weights_root(hp.cache), write, lambda: state.step)
+    if isinstance(policy, PeftModel):
+        _require_servable(policy.active_peft_config)
+        sender: Sender = AdapterSender(client, source)
+    else:
+        sender = FullSender(client, source, _short(settings.url), _short(ranks.on_rank_zero(inputs.source.fingerprint)))
+    model = scorer.transformer
+    reader = CompletionReader(inputs.tokenizer, stop_tokens(model.generation_config, inputs.tokenizer))
+    limit = inputs.max_length or model_limit(model.config)
+    generator = ServerGenerator(settings, sender, reader, limit, lambda: scorer, inputs.source.name)
+    # A later turn is asked for with the earlier ones in its prompt, and with room for the longest turn of its batch.
+    longest = int(prompts.lengths[:, 0].max()) + sampling.max_new_tokens * bool(hp.on_policy.tool_code)
+    generator.open(prompts[0].prompt, longest, sampling, hp.needs_sampling_logps)
+    return generator
+
+
+def _short(key: str) -> str:
+    return hash_value(key)[:16]
+
+
+def _require_servable(adapter: Any) -> None:
+    whole = adapter.modules_to_save or adapter.trainable_token_indices
+    if what := "DoRA" if adapter.use_dora else "an adapter that trains the embeddings too" if whole else None:
+        raise InputError(f"vLLM cannot serve {what}. Train full weights, or remove `on_policy.server`.")
+
+
+def write_for_server(policy: Any, placement: Placement, folder: Path) -> None:
+    """The weights that the policy computes with, and so rounded as it rounds them."""
+    dtype = placement.autocast
+    rounded = dict.fromkeys(rounded_weights(policy, dtype), dtype) if dtype else {}
+    heads = [] if isinstance(policy, PeftModel) else _tied_head(policy, placement)
+    with as_os_error(folder):
+        WeightFiles(policy, placement, Writes(in_background=False)).write(folder, True, rounded, heads)
+
+
+def _tied_head(policy: Any, placement: Placement) -> list[Named]:
+    """On rank 0. vLLM's CPU back end holds a copy of a tied head, which it renews only if the files name it."""
+    reshard(policy)
+    weights = policy.state_dict(keep_vars=True)
+    embeddings: Any = getattr(policy.get_input_embeddings(), "weight", None)
+    tied = policy.all_tied_weights_keys.items()
+    names = [copy for copy, source in tied if embeddings is not None and weights.get(source) is embeddings]
+    if not names or placement.pipeline_group:  # whose last stage writes the head anyway
+        return []
+    with gathered([embeddings]) as (whole,):
+        head = whole.detach().to("cpu", placement.compute_dtype, copy=True) if ranks.is_rank_zero() else None
+    # Other ranks only need to know that there is one more file.
+    return list(with_published_names(policy, [(name, whole.new_empty(0) if head is None else head) for name in names]))
