@@ -25,6 +25,7 @@ from detalign.common.errors import InputError
 from detalign.config.generation import Sampling
 from detalign.config.hyperparameters import cache_folder
 from detalign.config.limits import prompt_too_long
+from detalign.config.server import ServerSettings
 from detalign.config.tools import ToolSettings
 from detalign.runtime.storage.output import check_file
 from detalign.runtime.storage.resumable import is_resumable
@@ -60,6 +61,7 @@ def generate(
     judge: Judge | None = ...,
     columns: Mapping[str, str] | None = ...,
     devices: int | None = ...,
+    server: str | None = ...,
     overwrite: bool = ...,
     system: str | None = ...,
     answers: int = ...,
@@ -86,6 +88,7 @@ def generate(
     judge: Judge | None = None,
     columns: Mapping[str, str] | None = None,
     devices: int | None = None,
+    server: str | None = None,
     overwrite: bool = False,
     system: str | None = None,
     answers: int = 1,
@@ -121,12 +124,16 @@ def generate(
     own_tools, name = tool_settings(of_tools), os.fspath(model)
     if data is None:
         unused = {"output": output, "judge": judge, "column": columns, "devices": devices, "overwrite": overwrite}
-        if given := [key for key, value in unused.items() if value]:
+        if given := [key for key, value in (unused | {"server": server}).items() if value]:
             raise InputError(f"`--{given[0]}` has no effect with `--prompt`. Put the prompts into a file for `--data`.")
         prompts = [prompt] if isinstance(prompt, str) else list(prompt or ())
         return _answer_prompts(name, prompts, system, sampling, own_tools, trust_remote_code)
 
     at_least(1, devices=devices)
+    served = None if server is None else checked(ServerSettings, server, "server")
+    if served and (devices or max_tokens_per_batch):
+        flag = "--devices" if devices else "--max-tokens-per-batch"
+        raise InputError(f"`{flag}` has no effect with `--server`, which does the sampling. Leave it out.")
     judge_settings(judge)  # a mistake shows before the slow imports
     if output is not None and Path(output).suffix.lower() != ".jsonl":
         raise InputError(f"`--output` is {output}, and it gets JSON lines. Name a file such as answers.jsonl.")
@@ -139,11 +146,21 @@ def generate(
             from detalign.api.local.launch import Job
             from detalign.generation.answer_file.writing import AnswerFile
 
-            allocation = allocation_of_devices(devices)
+            allocation = None if served else allocation_of_devices(devices)
             judged = judge_settings(judge, in_this_process=not allocation)
             offered = tool_settings(of_tools, in_this_process=not allocation)
             work = AnswerFile(
-                name, source, path, sampling, judged, offered, system, overwrite, trust_remote_code, cache_folder()
+                name,
+                source,
+                path,
+                sampling,
+                judged,
+                offered,
+                system,
+                overwrite,
+                trust_remote_code,
+                cache_folder(),
+                served,
             )
             if allocation:
                 Job(functools.partial(_on_each_rank, work), allocation).wait()

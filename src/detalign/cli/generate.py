@@ -39,6 +39,9 @@ def generate(
     devices: Annotated[
         int | None, typer.Option(min=1, help="Processes that share FILE's prompts. [default: one for each GPU]")
     ] = None,
+    server: Annotated[
+        str | None, typer.Option(metavar="URL", help="A vLLM server with this model, which answers FILE's prompts.")
+    ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Discards OUT, instead of resuming it.")] = False,
     max_tokens_per_batch: model_options.MaxTokensPerBatch = None,
     tools: model_options.Tools = None,
@@ -60,6 +63,7 @@ def generate(
         judge=model_options.parse_judge(judge),
         columns=model_options.parse_columns(column),
         devices=devices,
+        server=server,
         overwrite=overwrite,
         system=system,
         answers=answers,

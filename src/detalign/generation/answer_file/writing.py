@@ -18,6 +18,7 @@ from detalign.common.terminal import notice, progress_bar, warn
 from detalign.config.generation import MOST_ROWS, Sampling
 from detalign.config.judge import JudgeSettings
 from detalign.config.sections import Source
+from detalign.config.server import ServerSettings
 from detalign.config.tools import ToolSettings
 from detalign.config.user_code import running_files_once
 from detalign.data.identity import prefix_identity
@@ -28,12 +29,14 @@ from detalign.generation.answer_file.rows import answered_row, skipped_row
 from detalign.generation.answer_file.stored_answers import stored_ids, stored_turns
 from detalign.generation.completion import Completion, CompletionReader
 from detalign.generation.generate import encoder_of, with_system
+from detalign.generation.generator import Generator
 from detalign.generation.judges import open_judge
 from detalign.generation.judges.base import Judge, Response
 from detalign.generation.judges.identity import fallible_identities, judge_identity
 from detalign.generation.judges.ranking import score_lists
 from detalign.generation.responses import respond
 from detalign.generation.sampler import Sampler
+from detalign.generation.server.served_model import served_model
 from detalign.generation.tools.agent import Agent
 from detalign.generation.tools.toolbox import Toolbox, tools_identity
 from detalign.models.loading.inference import InferenceModel
@@ -61,6 +64,7 @@ class AnswerFile:
     overwrite: bool
     trust_remote_code: bool
     cache: Path
+    server: ServerSettings | None = None
 
     @running_files_once()
     def write(self) -> None:
@@ -109,8 +113,8 @@ class AnswerFile:
             return
         if done:
             notice(f"Resuming after {done:,} of {total:,} rows.")
-        with progress_bar("Answering", total, done) as advance:
-            for rows in self._answered(judge, done, lambda count: advance(count, "")):
+        with self._generator() as generator, progress_bar("Answering", total, done) as advance:
+            for rows in self._answered(generator, judge, done, lambda count: advance(count, "")):
                 ranks.on_rank_zero(functools.partial(file.append, rows))
         ranks.on_rank_zero(file.finish)
 
@@ -160,18 +164,26 @@ class AnswerFile:
             warn(f"{count:,} prompts {note}.")
         return total, {"data": digest.hexdigest(), "skipped rows": of_skipped.hexdigest()}
 
+    def _generator(self) -> contextlib.AbstractContextManager[Generator]:
+        if not self.server:
+            return contextlib.nullcontext(
+                Sampler(InferenceModel.whole(self._opened).generator(), self._opened.tokenizer)
+            )
+        first = next(one.ids[0] for one in self._asked() if isinstance(one, Asked))
+        return served_model(self._opened, self.server, self.sampling, first, self.cache)
+
     def _answered(
-        self, judge: Judge | None, done: int, progress: Callable[[int], None]
+        self, generator: Generator, judge: Judge | None, done: int, progress: Callable[[int], None]
     ) -> Iterator[list[dict[str, Any]]]:
         """The output's rows, a few batches at a time."""
-        scorer, tokenizer = InferenceModel.whole(self._opened).generator(), self._opened.tokenizer
-        sampler, remaining = Sampler(scorer, tokenizer), self._asked(done)
-        while chunk := list(itertools.islice(remaining, self._rows_a_save(scorer.placement.device.type))):
+        tokenizer, remaining = self._opened.tokenizer, self._asked(done)
+        size = self._rows_a_save("cuda" if self.server else local_device().type)
+        while chunk := list(itertools.islice(remaining, size)):
             # Keyed by the row's number, so that a prompt that is repeated gets other answers.
             usable = {number: asked for number, asked in enumerate(chunk, done) if isinstance(asked, Asked)}
             prompts, ids = [one.prompt for one in usable.values()], [one.ids[0] for one in usable.values()]
             advance = functools.partial(lambda before, count: progress(before + count), done)
-            lists = respond(sampler, self._agent, prompts, ids, self.sampling, list(usable), progress=advance)
+            lists = respond(generator, self._agent, prompts, ids, self.sampling, list(usable), progress=advance)
             scores = score_lists(judge, lists) if judge else [None] * len(lists)
             answered = map(functools.partial(answered_row, self._encoder, tokenizer), lists, scores)
             yield [next(answered) if isinstance(asked, Asked) else skipped_row(asked, bool(judge)) for asked in chunk]
