@@ -176,5 +176,11 @@ def _settings(manifest: Manifest) -> list[tuple[str, str]]:
         own = flatten({key: settings[key] for key in settings if key in method.model_fields.keys() - told_above})
         settings = {key: value for key, value in own.items() if key in method.headline or value != defaults.get(key)}
     shown = settings | {key: arguments.get(key) for key, argument in ARGUMENTS.items() if argument.role & PUBLIC}
+    shown |= {key: _sum_of(value) for key, value in shown.items() if key.endswith("judge") and isinstance(value, list)}
     shown["devices"] = manifest.ranks
     return [(_code(key), _code(value)) for key, value in shown.items() if value not in (None, [], {}, "")]
+
+
+def _sum_of(judges: list[dict[str, Any]]) -> str:
+    named = ((one.get("weight", 1), one.get("function") or one.get("reward_model")) for one in judges)
+    return " + ".join(f"{name}" if weight == 1 else f"{weight:g} * {name}" for weight, name in named)
