@@ -28,10 +28,19 @@ messages = [{"role": "user", "content": "Why is the sky blue?"}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
 output = model.generate(**inputs, max_new_tokens=64)
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
+_ABOUT_AN_IMAGE = """\
+processor = AutoProcessor.from_pretrained(name{remote})
+content = [dict(type="image", path="picture.png"), dict(type="text", text="What do you see?")]
+messages = [dict(role="user", content=content)]
+inputs = processor.apply_chat_template(
+    messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+)
+output = model.generate(**inputs, max_new_tokens=64)
+print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
 # AutoPeftModelForCausalLM would open the text-only class, whose layers have other names, and drop the adapter.
 _ON_MULTIMODAL_BASE = """\
 from peft import PeftConfig, PeftModel
-from transformers import AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoModelForImageTextToText, {readers}
 
 name = {name}  # this folder, or its id on the Hub
 tokenizer = AutoTokenizer.from_pretrained(name{remote})
@@ -51,9 +60,10 @@ def model_card(folder: Path, title: str, record: Record, merged: bool) -> str:
     manifest, adapter = record.manifest, is_adapter(folder)
     first = [manifest, *record.earlier][-1]
     sources = _sources(manifest.settings)
+    task = "image-text-to-text" if record.has_images else "text-generation"
     metadata = {
         "library_name": "peft" if adapter else "transformers",
-        "pipeline_tag": "text-classification" if method_named(manifest.method).is_reward_model else "text-generation",
+        "pipeline_tag": "text-classification" if method_named(manifest.method).is_reward_model else task,
         "base_model": first.base_model if first.base_revision else None,
         "datasets": sorted({one["path"] for use, one in sources if use == "training" and "/" in one["path"]}),
         "tags": ["detalign", manifest.method],
@@ -63,7 +73,7 @@ def model_card(folder: Path, title: str, record: Record, merged: bool) -> str:
         f"# {_code(title)}",
         _summary(record, adapter, merged),
         "## Verdict\n\n" + " ".join(record.decision.lines[:2]) if record.decision and record.decision.evidence else "",
-        f"## How to load it\n\n```python\n{_loading(folder, title, manifest)}\n```",
+        f"## How to load it\n\n```python\n{_loading(folder, title, manifest, record.has_images)}\n```",
         _data(sources, record.examples),
         _results(record),
         _table("## Settings", ("setting", "value"), _settings(manifest)),
@@ -109,32 +119,36 @@ def _summary(record: Record, adapter: bool, merged: bool) -> str:
     return " ".join(sentences)
 
 
-def _loading(folder: Path, title: str, manifest: Manifest) -> str:
+def _loading(folder: Path, title: str, manifest: Manifest, has_images: bool) -> str:
     reward, options = method_named(manifest.method).is_reward_model, ""
     remote = ", trust_remote_code=True" * bool((manifest.settings.get("model_kwargs") or {}).get("trust_remote_code"))
+    use, readers = _SCORE if reward else _CHAT, "AutoTokenizer"
+    if has_images and not reward:
+        use, readers = _ABOUT_AN_IMAGE.format(remote=remote), "AutoProcessor, AutoTokenizer"
     if is_adapter(folder) and not reward and _is_for_multimodal_class(folder):
-        return _ON_MULTIMODAL_BASE.format(name=json.dumps(title), remote=remote) + _CHAT
+        return _ON_MULTIMODAL_BASE.format(name=json.dumps(title), remote=remote, readers=readers) + use
     if is_adapter(folder):
         task = read_json(folder / ADAPTER_CONFIG).get("task_type")
         loader = "AutoPeftModelFor" + ("SequenceClassification" if task == "SEQ_CLS" else "CausalLM")
-        imports = f"from peft import {loader}\nfrom transformers import AutoTokenizer"
+        imports = f"from peft import {loader}\nfrom transformers import {readers}"
         # The base may have a head for several classes, which the adapter's replaces.
         options = ", num_labels=1, ignore_mismatched_sizes=True" * reward
     else:
         config = read_json(folder / "config.json")
         task = "ImageTextToText" if "vision_config" in config else "CausalLM"
         loader = "AutoModelFor" + ("SequenceClassification" if reward else task)
-        imports = f"from transformers import {loader}, AutoTokenizer"
+        imports = f"from transformers import {loader}, {readers}"
     return (
         f"{imports}\n\nname = {json.dumps(title)}  # this folder, or its id on the Hub\n"
         f"tokenizer = AutoTokenizer.from_pretrained(name{remote})\n"
-        f"model = {loader}.from_pretrained(name{options}{remote})\n{_SCORE if reward else _CHAT}"
+        f"model = {loader}.from_pretrained(name{options}{remote})\n{use}"
     )
 
 
 def _is_for_multimodal_class(adapter: Path) -> bool:
     files = adapter.glob("adapter_model.safetensors")
-    return any(".language_model." in name for file in files for name in safe_open(file, "numpy").keys())  # noqa: SIM118
+    names = (name for file in files for name in safe_open(file, "numpy").keys())  # noqa: SIM118
+    return any(re.search(r"\.(language|text)_model\.", name) for name in names)
 
 
 def _sources(settings: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:

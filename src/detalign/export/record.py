@@ -29,6 +29,8 @@ class Record:
     estimates: dict[str, Estimate] = field(default_factory=dict)
     decision: Decision | None = None
     """None unless its answers were compared with the starting model's at this very step."""
+    has_images: bool = False
+    """Whether its data had any."""
 
 
 def read_record(stored: Stored) -> Record | None:
@@ -54,6 +56,7 @@ def read_record(stored: Stored) -> Record | None:
             if found.value == metrics.get(name)
         },
         decide(answers) if answers else None,
+        bool(data.get("images")),
     )
 
 
