@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from transformers import AutoProcessor
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from detalign.common.errors import InputError
 from detalign.config.generation import Sampling
@@ -23,6 +24,7 @@ from detalign.models.probe import choose_layout
 from detalign.models.scorer import Scorer
 from detalign.models.scoring import score_examples
 from detalign.models.vision import encoder, showing
+from detalign.models.vision.parts import freeze_but_for, trained_vision_modules, vision_modules
 from detalign.runtime.distributed.placement import Placement
 from tests.support.families import open_published
 from tests.support.models import tiny_model
@@ -92,7 +94,7 @@ def test_scores_and_gradients_equal_the_models_own_in_each_layout(saved, family)
     (expected * weights).sum().backward()
 
     model = open_published(folder)
-    model.trains_vision = True
+    model.train_vision = "all"
     scorer = scorer_of(model)
     expect_images(scorer, examples)
     assert scorer.layout.packed
@@ -124,6 +126,20 @@ def likeliest_answers(scorer, folder):
     sampler = Sampler(scorer, AutoProcessor.from_pretrained(folder).tokenizer)
     sampling = Sampling(answers=2, max_new_tokens=6, temperature=1, top_p=1e-9)
     return sampler.sample(our_prompts(folder), sampling, range(len(PROMPTS)), True, lambda done: None)
+
+
+@pytest.mark.parametrize("family", FAST)
+def test_training_the_projector_takes_no_backward_pass_through_the_encoder(saved, family):
+    model = open_published(saved(family)).train()
+    model.train_vision = "projector"
+    freeze_but_for(model, vision_modules(model), trained_vision_modules(model, "projector"))
+    model.activation_checkpointing_enable()
+    encoder_parts, kept = model.get_submodule(vision_modules(model)[0]).modules(), []
+    layer = next(part for part in encoder_parts if isinstance(part, GradientCheckpointingLayer))
+    layer.register_forward_hook(lambda _, __, output: kept.append(output.requires_grad))
+    scorer = scorer_of(model)
+    scorer(scorer.batch(pairs(saved(family)))).logps.sum().backward()
+    assert kept == [False]
 
 
 def test_an_answer_may_hold_the_placeholders_id(saved):

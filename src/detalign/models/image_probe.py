@@ -30,7 +30,7 @@ _ANSWER = "The first is wider than it is high, and the second is not. Both are m
 
 def prepare_for_images(scorer: Scorer, train: Examples | ExampleStream, tokenizer: Any) -> None:
     """At a trial's start, so that a refusal comes at once. Images that come later are found when they do."""
-    if getattr(scorer.transformer, "trains_vision", False):
+    if getattr(scorer.transformer, "train_vision", False):
         probe_images(scorer, processor_of(tokenizer))
     elif not isinstance(train, ExampleStream):
         expect_images(scorer, (train[index] for index in range(min(len(train), _FIRST_EXAMPLES))))

@@ -109,7 +109,7 @@ class ModelFactory:
         waits |= self.placement.split.pp > 1
         unused = untrainable_modules(inner) if waits else non_text_towers(inner)  # DDP waits for every gradient
         freeze_but_for(inner, unused, trained_vision_modules(inner, self.hp.train_vision))
-        inner.trains_vision = bool(self.hp.train_vision)
+        inner.train_vision = self.hp.train_vision
         if generation := getattr(inner, "generation_config", None):
             known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
             stops = [token for token in dict.fromkeys([*stop_token_ids(tokenizer), *known]) if token is not None]

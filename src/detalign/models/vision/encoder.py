@@ -1,8 +1,9 @@
 """Turns images into the features that stand in for their placeholders."""
 
+import contextlib
 import inspect
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn.functional import pad
 from detalign.common.errors import InputError
 from detalign.data.images.ids import TokenizedImage
 from detalign.models.classes import around_embeddings
-from detalign.models.vision.parts import vision_modules
+from detalign.models.vision.parts import TrainVision, vision_modules
 from detalign.runtime.distributed import ranks
 from detalign.runtime.distributed.placement import Placement
 
@@ -56,22 +57,22 @@ class ImageEncoder:
     def __init__(self, model: Any, placement: Placement) -> None:
         self._model, self._placement = model, placement
         self._in_step = placement.split.sharding in ("zero3", "fsdp2")
-        self.is_trained: bool = getattr(model, "trains_vision", False)
+        self._trained: TrainVision = getattr(model, "train_vision", False)
         self.cache = FeatureCache()
         self.filler: TokenizedImage | None = None
         """Encoded for nothing by a rank that has to keep up with others. Set once the model has passed the probe."""
 
     def __call__(self, images: Sequence[TokenizedImage]) -> list[Encoded]:
         """A filler's features may follow. If they have gradients, the caller must lead a backward pass to them."""
-        if not (self.is_trained or self._in_step):
+        if not (self._trained or self._in_step):
             return [self._remembered(image) for image in images]
-        learns = self.is_trained and torch.is_grad_enabled()
+        learns = bool(self._trained) and torch.is_grad_enabled()
         groups = ([list(images)] if images else []) if learns else _in_groups(images)
         if self.filler:
             # Sharded ranks call each module equally often, and any ranks reduce the same gradients.
             calls = 1 if learns else max(ranks.gather(len(groups))) if self._in_step else 0
             groups += [[self.filler]] * (calls - len(groups))
-        with torch.set_grad_enabled(learns):
+        with torch.set_grad_enabled(learns), self._without_needless_gradients():
             found = [encoded for group in groups for encoded in self._encode(group)]
         if (
             learns and found and self._placement.name == "ddp"
@@ -79,6 +80,16 @@ class ImageEncoder:
             untouched = sum(0 * weight.flatten()[0] for weight in self._weights() if weight.requires_grad)
             found[0] = found[0]._replace(features=found[0].features + untouched)
         return found
+
+    @contextlib.contextmanager
+    def _without_needless_gradients(self) -> Iterator[None]:
+        """Gradient checkpointing asks for those of the patches, which would take the backward pass through it all."""
+        with contextlib.ExitStack() as hooks:
+            for module in self._modules() if self._trained == "projector" else ():
+                with contextlib.suppress(AttributeError, NotImplementedError):  # then it does not ask
+                    patches = module.get_input_embeddings()
+                    hooks.enter_context(patches.register_forward_hook(lambda _, __, output: output.detach()))
+            yield
 
     def _modules(self) -> list[Any]:
         return [self._model.get_submodule(name) for name in vision_modules(self._model)]
@@ -95,7 +106,7 @@ class ImageEncoder:
         return encoded
 
     def _encode(self, images: list[TokenizedImage]) -> list[Encoded]:
-        if not self.is_trained:
+        if not self._trained:
             for module in self._modules():
                 module.eval()
         encode, each = feature_function(self._model), [image.inputs() for image in images]
