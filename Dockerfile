@@ -25,7 +25,7 @@ COPY ${PROJECT}/pyproject.toml ${PROJECT}/constraints.txt /opt/detalign/
 RUN python3 -m venv /opt/detalign/venv \
     && /opt/detalign/venv/bin/pip install --no-cache-dir uv \
     && /opt/detalign/venv/bin/uv pip install --no-cache --compile-bytecode --python /opt/detalign/venv \
-        --requirements /opt/detalign/pyproject.toml --constraints /opt/detalign/constraints.txt
+        --requirements /opt/detalign/pyproject.toml --extra images --constraints /opt/detalign/constraints.txt
 
 # Determined's own `pip install --user` fails inside a virtual environment, and this one has the package already.
 ENV PATH=/opt/detalign/venv/bin:${PATH} DET_SKIP_PIP_INSTALL=1

@@ -36,7 +36,8 @@ detalign_install_dependencies() {
     python3 -m pip install --quiet --target "$home/uv" uv &&
         "$uv" venv --quiet --no-project --python '>=3.11,<3.13' "$home/venv" &&
         "$uv" pip install --quiet --python "$home/venv" --link-mode "${UV_LINK_MODE:-hardlink}" \
-            --requirements "$detalign_project/pyproject.toml" --constraints "$detalign_project/constraints.txt" ||
+            --requirements "$detalign_project/pyproject.toml" --extra images \
+            --constraints "$detalign_project/constraints.txt" ||
         return 1
     export PATH=$home/venv/bin:$PATH DET_PYTHON_EXECUTABLE=$home/venv/bin/python3
     # NVIDIA's images put their own torch's libraries first, and a newer torch cannot load those.
