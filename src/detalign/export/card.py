@@ -77,7 +77,7 @@ def model_card(folder: Path, title: str, record: Record, merged: bool) -> str:
         _data(sources, record.examples),
         _results(record),
         _table("## Settings", ("setting", "value"), _settings(manifest)),
-        "## Terms\n\nThe licences of the base model and of the data may restrict the use of this model.",
+        "## Terms\n\nThe licences of the base model, any teacher and the data may restrict the use of this model.",
     ]
     return redact_text("\n\n".join(filter(None, sections)) + "\n")
 

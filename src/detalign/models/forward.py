@@ -5,7 +5,6 @@ FSDP attach the hooks that gather weights and reduce gradients. Called in any ot
 except that its logits are not rounded to 16 bits.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -178,8 +177,10 @@ def _score(model: Any, body: nn.Module, plain: Callable[..., Any], request: Requ
         with shown.in_pass(tokens, request.layout.packed) as of_images:
             outputs.append((plain if request.layout.own_head else body)(**inputs | of_images, **options))
     if (stage := stage_of(model)) and not stage.group.is_last:
-        return {"values": torch.zeros(1 if reward else 3, len(indices), device=batch.input_ids.device)}
+        return {"values": torch.zeros(1 if reward else request.head.rows, len(indices), device=batch.input_ids.device)}
     states = [output.logits if request.layout.own_head else output[0] for output in outputs]
+    if request.head.states_only:
+        return {"values": at_indices(states)}
     if reward and request.layout.own_head:  # a score for each sequence, in the order of the passes
         values = _joined(states).float().index_select(0, tensor(indices.argsort().argsort())).T
     elif reward:
@@ -188,7 +189,7 @@ def _score(model: Any, body: nn.Module, plain: Callable[..., Any], request: Requ
         log_probs = (at_indices(states).float() / request.head.temperature).log_softmax(1)
         values = read_log_softmax(log_probs, tensor(batch.target_ids), request.head)
     else:
-        head = _with_logit_rules(request.head, model.config.get_text_config())
+        head = request.head.with_rules_of(model.config.get_text_config())
         values = model.get_output_embeddings()(at_indices(states), targets=tensor(batch.target_ids[here]), head=head)
     if group:
         values = group.sum(values.new_zeros(len(values), len(indices)).index_copy(1, tensor(here), values))
@@ -205,9 +206,3 @@ def _score(model: Any, body: nn.Module, plain: Callable[..., Any], request: Requ
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
-
-
-def _with_logit_rules(head: Head, config: Any) -> Head:
-    """The probe compares the result with the model's own logits, so a rule that is missing here is found."""
-    scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-    return dataclasses.replace(head, scale=scale, softcap=getattr(config, "final_logit_softcapping", None))

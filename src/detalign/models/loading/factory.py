@@ -10,24 +10,20 @@ from torch import nn
 from transformers import GenerationConfig
 from transformers.trainer_utils import align_special_tokens
 
-from detalign.common.errors import InputError
 from detalign.common.library_logs import without_log
 from detalign.data.tokenize.tokenizer import stop_token_ids
 from detalign.methods import Method
-from detalign.methods.base import FrozenModel
 from detalign.models.adapters.lora import add_adapter, apply_adapter, merge_adapter
 from detalign.models.adapters.saved_adapter import is_for_text_only_class, require_lora
 from detalign.models.classes import is_multimodal, non_text_towers, untrainable_modules
 from detalign.models.forward import transformer_of
 from detalign.models.loading.inference import InferenceModel, freeze
 from detalign.models.loading.load import load_base, make_runnable, switch_off_dropout
-from detalign.models.loading.opening import Opened, open_model
+from detalign.models.loading.opening import Opened
 from detalign.models.vision.encoder import encoder_of
 from detalign.models.vision.parts import freeze_but_for, trained_vision_modules
-from detalign.runtime.distributed import ranks
 from detalign.runtime.distributed.placement import Placement
 from detalign.runtime.dtypes import MASTER_WEIGHTS
-from detalign.runtime.sources import resolve
 
 
 @dataclass(frozen=True)
@@ -63,21 +59,6 @@ class ModelFactory:
         if ours and theirs:  # it is used only while the encoders are frozen, and so equal
             theirs.cache = ours.cache
         return policy, second
-
-    def open_frozen(self, wanted: FrozenModel) -> Opened:
-        """One of the method's frozen models. It reads the policy's tokens, and so gets the policy's tokenizer."""
-        hp, start, name = self.hp, self.start, wanted.name
-        if not name:
-            return start
-        source = ranks.local_rank_zero_first(lambda: resolve(name, hp.cache, pins=hp.pins))
-        opened = open_model(source, start.trust_remote_code, how_to_trust=start.how_to_trust)
-        ours = start.tokenizer.get_vocab()
-        if any(ours.get(token, index) != index for token, index in opened.tokenizer.get_vocab().items()):
-            raise InputError(
-                f"`{wanted.setting}`: {name} has another vocabulary than {hp.model}, so their log-probs cannot be "
-                "compared. Name a model with the same tokenizer."
-            )
-        return replace(opened, tokenizer=start.tokenizer, is_reward_model=False, attention=start.attention)
 
     def frozen(self, opened: Opened) -> InferenceModel:
         """Sharded, quantized and packed as the policy is. To change any of that, use `dataclasses.replace`."""
