@@ -41,7 +41,7 @@ class StandinVllm:
         self.model = AutoModelForCausalLM.from_pretrained(folder or self.root, dtype=self.dtype).eval()
         self.model.lm_head.weight = torch.nn.Parameter(self.model.lm_head.weight.detach().clone())
         self.model.config.tie_word_embeddings = False
-        self.adapters, self.label, self._cached, self._last_adapter = {}, "default", {}, self.model
+        self.adapters, self.label, self._cached = {}, "default", {}
 
     def sampled(self):
         """The requests for answers, without those of the checks."""
@@ -87,10 +87,10 @@ class StandinVllm:
         self.loads += 1
         if lora_name in self.adapters:
             raise Refusal(400, "It has already been loaded.")
+        self.adapters[lora_name] = self.model
         if self.takes_weights:
             adapted = PeftModel.from_pretrained(copy.deepcopy(self.model), lora_path, autocast_adapter_dtype=False)
-            self._last_adapter = adapted.eval()
-        self.adapters[lora_name] = self._last_adapter
+            self.adapters[lora_name] = adapted.eval()
 
     def route_v1_unload_lora_adapter(self, lora_name):
         del self.adapters[lora_name]

@@ -12,6 +12,7 @@ import torch
 
 from detalign.api.local.launch import Allocation, Job
 from detalign.common.errors import DetalignError, InputError, UnavailableError
+from detalign.common.files import read_json
 from detalign.runtime.local import LocalRuntime
 from detalign.runtime.protocol import Goal, TrialInfo
 from detalign.runtime.storage.run_folder import TrialFolder
@@ -36,6 +37,7 @@ SLOW = pytest.mark.slow
 CONFIGS = Path(__file__).parents[3] / "deepspeed_configs"
 LORA = {"lora": {"r": 4}}
 KINDS = pytest.mark.parametrize("kind", [LORA, {}], ids=["lora", "full"])
+QUICK_IN_FULL = pytest.mark.parametrize("kind", [pytest.param(LORA, marks=SLOW), {}], ids=["lora", "full"])
 STEPS, PROMPTS = 3, 2
 REWARDS = """
 import json
@@ -185,13 +187,24 @@ def small_rate(bf16, rate):
     return {"optim": "adamw_torch", "learning_rate": rate, "max_steps": 8, "bf16": bf16}
 
 
-@KINDS
+@QUICK_IN_FULL
 @pytest.mark.parametrize("bf16", [False, pytest.param(True, marks=SLOW)])
 def test_stale_weights_are_found_while_their_gap_is_still_within_rounding(given, model, kind, bf16):
     with standin_vllm(model, dtype=torch.bfloat16 if bf16 else torch.float32) as server:
         server.takes_weights = False
         with pytest.raises(DetalignError, match=r"has stale weights.*same to the last bit"):
             run(given, server, kind, small_rate(bf16, 1e-5 if bf16 else 3e-6))
+
+
+def test_a_server_that_rounds_a_small_adapter_away_is_not_taken_for_stale(given, server):
+    def take_only_a_large_one(route, body):
+        if route == "/v1/load_lora_adapter":
+            server.takes_weights = read_json(Path(body["lora_path"], "adapter_config.json"))["lora_alpha"] > 32
+            large.append(server.takes_weights)
+
+    server.before, large = take_only_a_large_one, []
+    assert len(logged(run(given, server, LORA, small_rate(False, 3e-6) | {"max_steps": 5}), "training")) == 5
+    assert any(large)
 
 
 @SLOW
@@ -203,7 +216,7 @@ def test_rounding_in_bf16_is_no_alarm(given, model, kind, rate):
     assert min(row["server_gap"] for row in logged(trial, "training")) > 1e-4  # in fp32 it is 1e-7
 
 
-@KINDS
+@QUICK_IN_FULL
 @pytest.mark.parametrize("overlap", [False, pytest.param(True, marks=SLOW)])
 def test_a_server_that_restarts_while_it_samples_gets_the_weights_again(given, server, tmp_path, kind, overlap):
     unbroken = run(given, server, kind, output=tmp_path / "unbroken", overlap=overlap)
@@ -267,7 +280,7 @@ def test_weights_that_another_run_sends_during_a_turn_stop_the_trial(given, serv
     assert len(seen(given)) == 1
 
 
-@KINDS
+@QUICK_IN_FULL
 def test_overlap_samples_each_batch_from_the_weights_of_the_batch_before(given, server, tmp_path, kind):
     def sampled_versions():
         versions = [body["cache_salt"] for body in server.sampled()[::PROMPTS]]
@@ -354,3 +367,11 @@ def test_every_turn_of_an_answer_with_tools_is_sampled_on_the_server(given, tmp_
         plain = run(given, server, {"sampling_correction": "none"}, {"max_steps": 1}, "grpo", tmp_path / "plain", tools)
     assert logged(corrected, "training")[0]["tools/turns"] > 1
     assert_same_update(open_plainly(corrected.model), open_plainly(plain.model), open_plainly(given.model))
+
+
+@SLOW
+@pytest.mark.parametrize(("split", "kind"), [("pp_size", {}), ("pp_size", LORA), ("tp_size", {})])
+def test_a_model_that_is_split_over_ranks_arrives_whole(given, server, tmp_path, split, kind):
+    args = {"parallelism_config": {split: 2}, "max_steps": 2, "logging_steps": 1}
+    rows = logged(train(tmp_path / "run", "grpo", given, args, 2, **on_policy(given, server) | kind), "training")
+    assert rows[0]["grad_norm"] > 0 and rows[1]["server_gap"] < 1e-5

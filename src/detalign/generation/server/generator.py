@@ -199,7 +199,8 @@ class ServerGenerator:
             dtype = str(self._policy().placement.compute_dtype).removeprefix("torch.")
             raise DetalignError(
                 f"{title} has another model than {self._model_name}, or a lower precision. It was started with "
-                f"{self._served.root}. {gap} Serve this model, with `--dtype {dtype}` and no quantization."
+                f"{self._served.root}. {gap} Serve this model, with `--dtype {dtype}` and quantized "
+                "only as we quantize it."
                 if first
                 else f"{title} has stale weights: it accepted ours, and does not compute with them. {gap} Restart it."
             )

@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import PeftModel
 
 from detalign.common.errors import InputError
@@ -84,15 +85,16 @@ def write_for_server(policy: Any, placement: Placement, folder: Path) -> None:
 
 
 def _tied_head(policy: Any, placement: Placement) -> list[Named]:
-    """On rank 0. vLLM's CPU back end holds a copy of a tied head, which it renews only if the files name it."""
+    """vLLM's CPU back end holds a copy of a tied head, which it renews only if the files name it.
+
+    Rank 0 writes it. The others only need to know that there is one more file.
+    """
     reshard(policy)
-    weights = policy.state_dict(keep_vars=True)
-    embeddings: Any = getattr(policy.get_input_embeddings(), "weight", None)
-    tied = policy.all_tied_weights_keys.items()
-    names = [copy for copy, source in tied if embeddings is not None and weights.get(source) is embeddings]
-    if not names or placement.pipeline_group:  # whose last stage writes the head anyway
-        return []
-    with gathered([embeddings]) as (whole,):
-        head = whole.detach().to("cpu", placement.compute_dtype, copy=True) if ranks.is_rank_zero() else None
-    # Other ranks only need to know that there is one more file.
-    return list(with_published_names(policy, [(name, whole.new_empty(0) if head is None else head) for name in names]))
+    weights, tied = policy.state_dict(keep_vars=True), policy.all_tied_weights_keys.items()
+    embeddings: Any = getattr(policy.get_input_embeddings(), "weight", None)  # a middle pipeline stage has none
+    names = ranks.on_rank_zero(lambda: [copy for copy, source in tied if weights.get(source) is embeddings])
+    head = torch.empty(0)
+    if names and embeddings is not None:
+        with gathered([embeddings]) as (whole,):
+            head = whole.detach().to("cpu", placement.compute_dtype, copy=True) if ranks.is_rank_zero() else head
+    return list(with_published_names(policy, [(name, head) for name in names]))
