@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 
+from detalign.common.errors import InputError
 from detalign.common.secrets import redact
 from detalign.common.terminal import notice, warn
 from detalign.config.settings import Settings
@@ -114,6 +115,8 @@ def set_up(
     check_direction(goal.metric, goal.smaller_is_better, goal.trials, hp, settings)
     inputs = read_inputs(hp, settings, placement, day, resumed=began is not None)
     check_trainable(inputs.config, bool(hp.lora), placement)
+    if hp.train_vision and not inputs.prepared.report.images:
+        raise InputError("`train_vision` is set, and the data has no images. Remove it, or check the data's columns.")
     notice(inputs.prepared.report.summary())
     if inputs.learns_tokens:
         notice("The data has chat tokens that this model never learnt, so the adapter trains the embeddings too.")
