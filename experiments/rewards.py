@@ -43,3 +43,14 @@ def follows_instruction(
 ) -> list[float]:
     """The share of its three checks that each answer passes."""
     return [sum(instruction_checks(*row).values()) / 3 for row in zip(completions, topic, rule, word, strict=True)]
+
+
+def names_the_fact(
+    completions: list[str], right: list[str], wrong: list[list[str]], **other_columns: list
+) -> list[float]:
+    """1 for an answer that has the row's `right` word and none of its `wrong` ones: listing all of them fails."""
+    scores = []
+    for answer, wanted, others in zip(completions, right, wrong, strict=True):
+        words = set(re.findall(r"\w+", answer.lower()))
+        scores.append(float(wanted.lower() in words and words.isdisjoint(other.lower() for other in others)))
+    return scores

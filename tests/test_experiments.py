@@ -51,3 +51,18 @@ def test_a_leak_or_a_lost_word_counts_and_length_does_not(judge, answer, score):
 def test_the_judge_refuses_other_data(judge, columns):
     with pytest.raises(ValueError, match="Set `judge`"):
         judge(["Tokyo."], **columns)
+
+
+def test_the_facts_to_test_on_are_new_and_only_the_right_one_scores():
+    judge = load_function(f"{EXPERIMENTS}/rewards.py:names_the_fact")
+    train, test = (
+        [json.loads(line) for line in (EXPERIMENTS / f"data/facts_{part}.jsonl").read_text().splitlines()]
+        for part in ("train", "test")
+    )
+    assert {row["right"] for row in train}.isdisjoint(row["right"] for row in test)
+    columns = {name: [row[name] for row in train + test] for name in ("right", "wrong")}
+    prompts = [row["prompt"] for row in train + test]
+    asked = [re.findall(r"(?:does|is) ([A-Z]\w+)", prompt)[-1] for prompt in prompts]
+    facts = [re.search(rf"\b{name}\b[^.]*\.", prompt)[0] for name, prompt in zip(asked, prompts, strict=True)]
+    assert set(judge(facts, **columns)) == {1}
+    assert set(judge(prompts, **columns)) == set(judge(asked, **columns)) == {0}
