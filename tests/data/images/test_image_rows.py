@@ -132,7 +132,12 @@ def test_a_spreadsheet_lists_paths_as_text_and_an_image_may_be_the_whole_questio
     data = read_seeing(tmp_path, tmp_path / "rows.csv", "sft")
     assert [said(one.prompt)[5:-11] for one in data.train] == ["@ or @?", "@", "An <image> tag"]
     assert files_in(data.train[0].prompt) == [B, A]
-    assert "stays text" in str(data.report.findings)
+    assert "stays text" in str(data.report.findings) and "with no text" in str(data.report.findings)
+
+
+def test_a_name_is_found_however_its_accents_are_written(tmp_path):
+    (tmp_path / "cafe\u0301.png").write_bytes(B)
+    assert files_in(read_seeing(tmp_path, [pair("caf\u00e9.png")]).train[0].prompt) == [B]
 
 
 def test_a_folder_of_data_may_hold_more_images_than_files_of_rows(tmp_path):

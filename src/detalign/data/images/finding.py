@@ -4,11 +4,12 @@ import base64
 import binascii
 import os
 import re
+import unicodedata
 import urllib.request
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from detalign.common.errors import DetalignError
 from detalign.common.files import hash_value, write_atomically
@@ -21,6 +22,7 @@ _ENCODED = ("bytes", "data", "base64")
 _KEYS = (*_ENCODED, "image", "image_url", "source", "url", "path", "src")
 _BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo)[A-Za-z0-9+/\r\n]{60,}={0,2}\s*")
 _TIMEOUT_SECONDS = 60
+_FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
 
 
 def unwrapped(value: Any) -> str | bytes:
@@ -44,6 +46,10 @@ def unwrapped(value: Any) -> str | bytes:
 
 def is_url(given: str | bytes) -> bool:
     return isinstance(given, str) and given.lower().startswith(("http://", "https://"))
+
+
+def downloads_of(source: str, cache: Path) -> Entry:
+    return Entry(cache, "images", hash_value(source)[:32])
 
 
 @dataclass(frozen=True)
@@ -83,12 +89,14 @@ class ImageFinder:
             )
         if is_remote:
             return self._downloaded(f"{scheme}://{whole}")
-        if not os.path.lexists(whole):
+        # macOS writes an accent apart from its letter, in names and in listings of them.
+        spellings = (whole, *(Path(unicodedata.normalize(form, str(whole))) for form in _FORMS))
+        if not (found := next(filter(os.path.lexists, spellings), None)):
             raise BadImage(
                 f"the image {_shown(path)} is missing. Relative paths start in {start}; to start them elsewhere, set "
                 "`image_root` (`--image-root` in a command)."
             )
-        return Image.of_file(whole)
+        return Image.of_file(found)
 
     def named_in(self, folder: Path | None, value: Any) -> str:
         """What a data file in that folder must hold for the same image."""

@@ -29,7 +29,7 @@ class Expansion(NamedTuple):
 
     text: str
     placeholder: int
-    count: int
+    placeholders: int
 
 
 @dataclass(frozen=True, eq=False)

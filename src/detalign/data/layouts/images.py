@@ -13,6 +13,7 @@ from detalign.data.layouts.values import IMAGES, image_values, normal
 
 PLACEHOLDER = "<image>"
 STAYS_TEXT = f"its text has {PLACEHOLDER} and the row has no image, so that stays text"
+NO_TEXT = "the prompt is an image with no text"
 
 
 def place_images(conversation: Conversation, row: Fields) -> None:
@@ -29,12 +30,15 @@ def place_images(conversation: Conversation, row: Fields) -> None:
         )
     if not prompt:
         raise Unusable(BLANK_PROMPT)
-    wholes = [_filled(prompt + answer, images) for answer in conversation.answers or [[]]]
+    wholes = [filled(prompt + answer, images) for answer in conversation.answers or [[]]]
     conversation.prompt = wholes[0][: len(prompt)]
+    if not any(turn.text.strip() for turn in conversation.prompt):
+        row.notes.add(NO_TEXT)
     conversation.answers = [whole[len(prompt) :] for whole in wholes[: len(conversation.answers)]]
 
 
-def _filled(turns: list[Turn], images: list[Image]) -> list[Turn]:
+def filled(turns: list[Turn], images: list[Image]) -> list[Turn]:
+    """With the images at their placeholders, or else at the start of the first user's turn."""
     if any(turn.role == "assistant" and not turn.is_text for turn in turns):
         raise BrokenRow("an assistant's turn has an image, and a model cannot learn to write one. Move it to a user's.")
     what = "part(s) of type `image` with no image of their own"

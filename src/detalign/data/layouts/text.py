@@ -87,8 +87,8 @@ def read_prompt(layout: str, row: Fields) -> Conversation:
             raise Unusable(BLANK_PROMPT)
         asked = _whole(turns, last_only=True) if turns[-1].role == "assistant" else Conversation(turns, [])
     # An answer of several turns may hold some of the row's images.
-    answers = [answer for answer in asked.answers[:1] if len(answer) > 1]
-    return replace(_with_context(Conversation(asked.prompt, answers, plain=asked.plain), row), answers=[])
+    longer = [answer for answer in asked.answers[:1] if len(answer) > 1]
+    return replace(_with_context(Conversation(asked.prompt, longer, plain=asked.plain), row), answers=[])
 
 
 def _with_context(conversation: Conversation, row: Fields) -> Conversation:

@@ -15,7 +15,7 @@ from detalign.common.errors import InputError
 from detalign.common.files import hash_file, hash_value
 from detalign.config.sections import Source
 from detalign.data.conversation import BrokenRow
-from detalign.data.images.finding import ImageFinder
+from detalign.data.images.finding import ImageFinder, downloads_of
 from detalign.data.images.image import BadImage
 from detalign.data.layouts.annotations import flattened
 from detalign.data.layouts.columns import KNOWN, listing
@@ -24,7 +24,6 @@ from detalign.data.layouts.shapes import look_up
 from detalign.data.layouts.values import truth, word
 from detalign.data.read.formats import format_of, read_rows, stated_rows
 from detalign.data.read.rows import Row, location
-from detalign.runtime.storage.cache import Entry
 
 _HEAD_SIZE = 32_000_000
 
@@ -47,7 +46,7 @@ class Part:
     def image_finders(self) -> list[ImageFinder]:
         """One for each file."""
         source = self.source
-        downloads = Entry(self.cache, "images", hash_value(source.path)[:32]) if self.cache else None
+        downloads = downloads_of(source.path, self.cache) if self.cache else None
         return [ImageFinder(*_image_folders(source, file), source.fetch_images, downloads) for file in self.files]
 
     def location(self, place: Sequence[int]) -> str:
