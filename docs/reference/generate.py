@@ -61,7 +61,10 @@ MEANINGS = {
     "rewards/accuracies": "The share of pairs that the reward ranks right.",
     "logps/chosen": "The chosen answers' mean log-prob.",
     "logps/rejected": "The same for the rejected ones.",
-    "eval_accuracy": "The share of pairs that the reward ranks right. A tie counts half. For SFT, next-token accuracy.",
+    "eval_accuracy": "The share of pairs that the reward ranks right. A tie counts half. For SFT, "
+    "next-token accuracy. For distillation, how often student and teacher like the same token best.",
+    "eval_forward_kl": "For distillation: KL(teacher || student) in nats per token, at temperature 1.",
+    "eval_reverse_kl": "The same for KL(student || teacher).",
     "eval_balanced_accuracy": "The mean of two accuracies: where the longer answer was chosen, and the shorter.",
     "eval_length_accuracy": "The accuracy of guessing by length. An accuracy near it may mean nothing.",
     "eval_logp_accuracy": "Ranks by mean log-prob per token, so it compares losses with and without a reference.",

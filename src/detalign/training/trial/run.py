@@ -12,6 +12,7 @@ from detalign.common.terminal import notice, warn
 from detalign.config.pins import Pins
 from detalign.config.search_space import show_value
 from detalign.config.user_code import running_files_once
+from detalign.data.report.summary import counted
 from detalign.methods import Method, parse_hyperparameters
 from detalign.reports.terminal import show_samples
 from detalign.reports.verdict import show_shares
@@ -210,7 +211,7 @@ def _headline(setup: Setup) -> str:
     shown = {"learning_rate": settings.learning_rate, "lr_scheduler_type": settings.lr_scheduler_type}
     shown |= {key: getattr(hp, key) for key in hp.headline} | ({"max_length": hp.max_length} if hp.max_length else {})
     values = (f"{key} {'+'.join(x) if isinstance(x, list) else show_value(x)}" for key, x in shown.items())
-    each = f"prompts with {hp.sampled_answers} sampled answers each" if hp.sampled_answers else "examples"
+    each = f"prompts with {counted(hp.sampled_answers, 'sampled answer')} each" if hp.sampled_answers else "examples"
     return (
         f"{hp.method.upper()} of {hp.model}, {trained}: {setup.schedule.steps} steps of {settings.step_size} {each}, "
         f"in {settings.dtype} on {where}.\n  {', '.join(values)}"
