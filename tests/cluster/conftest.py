@@ -67,7 +67,7 @@ def cluster(real_master, tmp_path_factory):
     folder = tmp_path_factory.mktemp("context")
     write_folder(folder)
     save_tiny_model(folder / "tiny", tokenizer_name=None)
-    for name in ("eventful_dpo.py", "outlasting_dpo.py"):
+    for name in ("eventful_trial.py", "outlasting_dpo.py"):
         shutil.copy(Path(__file__).with_name(name), folder)
     pairs = map(json.loads, Path(write_pairs(folder / "pairs.jsonl", 60)).read_text().splitlines())
     chats = [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in pairs]

@@ -15,6 +15,7 @@ import pytest
 from detalign.runtime.determined.trial import NO_RETRY
 from detalign.runtime.storage.checkpoint.manifest import read_manifest
 from tests.support.judging import ON_POLICY, OWN_LOSS_AND_JUDGE
+from tests.support.models import save_tiny_model
 from tests.support.standin_agent import det_cli
 
 STEPS = 12
@@ -33,6 +34,7 @@ POLITE = """
 def polite(completions, **_):
     return [sum(letter in "Gladly, it" for letter in answer) for answer in completions]
 """
+BY_WIN_RATE = {"name": "single", "metric": "eval_win_rate", "smaller_is_better": False}
 TOKEN = "a-token-that-must-stay-out-of-sight"
 
 
@@ -68,8 +70,8 @@ def setting(name):
     return os.environ.get(name) or pytest.skip(f"{name} is not set")
 
 
-def assert_same_result(cluster, trial, other, folder, after=0):
-    for group, name in [("training", "loss"), ("validation", "eval_loss")]:
+def assert_same_result(cluster, trial, other, folder, after=0, validated="eval_loss"):
+    for group, name in [("training", "loss"), ("validation", validated)]:
         expected = [(step, pytest.approx(value, abs=1e-5)) for step, value in curve(other, group, name) if step > after]
         assert expected and [row for row in curve(trial, group, name) if row[0] > after] == expected
     start = weights(cluster.folder / "tiny")
@@ -103,7 +105,7 @@ def test_on_policy_trains_with_the_uploaded_loss_and_judge(cluster):
 
 
 def test_a_trial_paused_and_then_killed_ends_with_the_unbroken_result(cluster, unbroken, tmp_path):
-    entrypoint = "python3 -m determined.launch.deepspeed python3 eventful_dpo.py"
+    entrypoint = "python3 -m determined.launch.deepspeed python3 eventful_trial.py dpo"
     id = cluster.submit("broken", ZERO3, slots=2, entrypoint=entrypoint, max_restarts=1)
     cluster.wait(id, lambda experiment: experiment.trials and experiment.trials[0].steps >= 2)
     det_cli("experiment", "pause", id)
@@ -115,6 +117,32 @@ def test_a_trial_paused_and_then_killed_ends_with_the_unbroken_result(cluster, u
     [trial] = cluster.wait(id).trials
     assert restarts(trial) == 1
     assert_same_result(cluster, trial, unbroken.trials[0], tmp_path)
+
+
+def test_grpo_that_is_paused_between_two_updates_on_a_batch_ends_with_the_unbroken_result(cluster, tmp_path):
+    (cluster.folder / "polite.py").write_text(POLITE)
+    grpo = ZERO3 | {"judge": "polite.py:polite", "on_policy": {"answers": 4, "max_new_tokens": 6}, "num_iterations": 6}
+    options = {"method": "grpo", "slots": 2, "searcher": BY_WIN_RATE}
+    [unbroken] = cluster.wait(cluster.submit("grpo", grpo, **options)).trials
+    entrypoint = "python3 -m determined.launch.torch_distributed -- python3 eventful_trial.py grpo"
+    id = cluster.submit("grpo-broken", grpo, entrypoint=entrypoint, max_restarts=1, **options)
+    cluster.wait(id, lambda experiment: experiment.trials and experiment.trials[0].steps >= 2)
+    det_cli("experiment", "pause", id)
+    cluster.wait(id, lambda experiment: experiment.trials[0].checkpoints)
+    det_cli("experiment", "activate", id)
+    [trial] = cluster.wait(id).trials
+    assert restarts(trial) == 1 and len(curve(trial, "training", "clip_rate")) == STEPS
+    assert_same_result(cluster, trial, unbroken, tmp_path, validated="eval_score")
+    command("detalign", "report", "--experiment", id, "--output", tmp_path / "report.html")
+    assert "Roll-outs" in (tmp_path / "report.html").read_text()
+
+
+def test_a_student_learns_from_an_uploaded_teacher(cluster):
+    save_tiny_model(cluster.folder / "teacher", tokenizer_name=None, seed=1)
+    distill = ZERO3 | {"teacher": "teacher", "on_policy": {"max_new_tokens": 6}}
+    [trial] = cluster.wait(cluster.submit("distill", distill, "distill", slots=2)).trials
+    losses = [loss for _, loss in curve(trial, "validation", "eval_loss")]
+    assert trial.state == "completed" and losses[-1] < losses[0]
 
 
 def test_a_trial_outlasts_a_restart_of_the_master(cluster, unbroken, tmp_path):
@@ -130,7 +158,7 @@ def test_a_trial_outlasts_a_restart_of_the_master(cluster, unbroken, tmp_path):
 
 def test_a_trial_on_two_agents_that_share_no_disk_resumes_to_the_same_result(cluster, unbroken, tmp_path):
     overrides = shlex.split(setting("DETALIGN_TEST_TWO_AGENTS"))
-    entrypoint = "python3 -m determined.launch.torch_distributed -- python3 eventful_dpo.py"
+    entrypoint = "python3 -m determined.launch.torch_distributed -- python3 eventful_trial.py dpo"
     id = cluster.submit("apart", ZERO3, slots=2, entrypoint=entrypoint, overrides=overrides, max_restarts=1)
     cluster.wait(id, lambda experiment: experiment.trials and experiment.trials[0].steps >= 2)
     det_cli("experiment", "pause", id)

@@ -1,10 +1,11 @@
-"""The DPO entrypoint with two events at fixed steps, so that a test need not race the trial.
+"""The entrypoint of a given method with two events at fixed steps, so that a test need not race the trial.
 
 The first attempt waits at step 3 until it is paused. In the second, rank 1 is killed at step 10.
 """
 
 import os
 import signal
+import sys
 import time
 
 from detalign.entrypoints.main import main
@@ -24,4 +25,4 @@ def should_stop(runtime, step):
 
 if __name__ == "__main__":
     DeterminedRuntime.should_stop = should_stop
-    main("dpo")
+    main(sys.argv[1])
