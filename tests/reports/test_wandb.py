@@ -8,11 +8,13 @@ from detalign.cli.report import report
 from detalign.common.errors import DetalignError, InputError
 from detalign.common.files import write_json
 from detalign.common.terminal import visible
+from detalign.data.images.image import Image
 from detalign.methods import parse_hyperparameters
 from detalign.reports.artifacts import read_artifacts
 from detalign.reports.results import results_of_folder
 from detalign.reports.wandb_run import WandbRun, experiment_key, update_verdicts
 from detalign.runtime.protocol import Goal, TrialInfo
+from tests.support.images import png
 from tests.support.judging import comparison
 from tests.support.models import save_tiny_model
 from tests.support.plain import random_pairs, run_trial_here, settings, write_rows
@@ -270,3 +272,15 @@ def test_a_report_without_a_login_is_one_message_and_the_page_is_still_written(t
     with pytest.raises(DetalignError, match="wandb login"):
         report(run.path, wandb=True)
     assert run.report.is_file()
+
+
+def test_tables_show_the_images_of_prompts(tmp_path):
+    samples = [{"prompt": "What?", "before": "no", "after": "yes"} for _ in range(2)]
+    samples[1]["thumbnails"] = [Image.of_bytes(png(seed)).thumbnail() for seed in (0, 1)]
+    write_json(tmp_path / "artifacts/samples.json", {"format": 1, "samples": samples})
+    run = start(tmp_path, wandb={})
+    run.log_artifacts(tmp_path / "artifacts")
+    run.finish(failed=False)
+    (table,) = (json.loads(path.read_text()) for path in tmp_path.glob("wandb/offline-run-*/files/media/table/*"))
+    assert table["columns"] == ["prompt", "before", "after", "images"]
+    assert [len(row[-1] or ()) for row in table["data"]] == [0, 2]

@@ -1,7 +1,9 @@
 """From the values that Python callers have at hand to the settings that the commands parse."""
 
+import base64
 import contextlib
 import inspect
+import io
 import json
 import os
 import sys
@@ -24,6 +26,8 @@ Data = PathLike | Iterable[str | Mapping[str, Any]]
 """A file, folder or Hub id, or the rows themselves. A row that is a string is a prompt."""
 _OneJudge = str | os.PathLike[str] | Mapping[str, Any] | Callable[..., Any]
 Judge = _OneJudge | Sequence[_OneJudge]
+Picture = Any
+"""A path, a data URL, the bytes of a file, or one of Pillow's images."""
 Tools = Sequence[str | Callable[..., Any]]
 Environment = str | Callable[..., Any]
 
@@ -90,7 +94,9 @@ def tool_settings(given: Mapping[str, Any], in_this_process: bool = True) -> Too
 
 
 @contextlib.contextmanager
-def as_source(data: Data, columns: Mapping[str, str] | None) -> Iterator[Source]:
+def as_source(
+    data: Data, columns: Mapping[str, str] | None, image_root: PathLike | None, fetch_images: bool
+) -> Iterator[Source]:
     """Rows in memory are read from a temporary file, so that they mean what they would in a file."""
     if isinstance(data, Mapping) or hasattr(data, "iterrows"):  # iterating over these gives their columns' names
         raise InputError("`data` must be a path, or a list of rows. Of a DataFrame, give `.to_dict('records')`.")
@@ -98,14 +104,26 @@ def as_source(data: Data, columns: Mapping[str, str] | None) -> Iterator[Source]
         if isinstance(data, str | os.PathLike):
             path = os.fspath(data)
         else:
-            path = str(Path(scratch, "rows.jsonl"))
+            path, image_root = str(Path(scratch, "rows.jsonl")), image_root or Path.cwd()
             with Path(path).open("w") as file:
                 for row in data:
                     file.write(json.dumps({"prompt": row} if isinstance(row, str) else row, default=_in_a_row) + "\n")
         if not path:
             raise InputError("`--data` is empty. Name a file.")
-        yield checked(Source, {"path": path, "columns": dict(columns or {})}, "data")
+        of_images = {"image_root": image_root and os.fspath(image_root), "fetch_images": fetch_images}
+        yield checked(Source, {"path": path, "columns": dict(columns or {}), **of_images}, "data")
+
+
+def image_file(image: Any) -> bytes | None:
+    """The file of an image that a Python caller has at hand: its bytes, or Pillow's object."""
+    if type(image).__module__.startswith("PIL."):
+        kind = "PNG" if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "TIFF"
+        image.save(file := io.BytesIO(), kind, exif=image.getexif())
+        return file.getvalue()
+    return image if isinstance(image, bytes) else None
 
 
 def _in_a_row(value: Any) -> Any:
+    if file := image_file(value):
+        return f"data:image/*;base64,{base64.b64encode(file).decode()}"
     return value.tolist() if hasattr(value, "tolist") else dict(value) if isinstance(value, Mapping) else str(value)

@@ -127,6 +127,8 @@ def evaluate(
     seed: int = 0,
     max_tokens_per_batch: int | None = None,
     columns: Mapping[str, str] | None = None,
+    image_root: PathLike | None = None,
+    fetch_images: bool = False,
     trust_remote_code: bool = False,
     no_worse_than: float | None = None,
     pairs: bool = True,
@@ -173,6 +175,8 @@ def evaluate(
         raise InputError("There is nothing to evaluate on. Give prompts with `--data`, or benchmarks with `--tasks`.")
     if data is None and (judged or columns):
         raise InputError("`--judge` and `--column` are for the prompts of `--data`. Give that, or leave them out.")
+    if data is None and (image_root or fetch_images):
+        raise InputError("`--image-root` and `--fetch-images` are for `--data`. Give that, or leave them out.")
     if data is None and offered.tool_code:
         raise InputError("`--tool` and `--environment` are for the prompts of `--data`. Give that, or leave them out.")
     if data is None and max_new_tokens is not None:
@@ -180,7 +184,7 @@ def evaluate(
     folders = [*names, base, task_folder]
     with (
         held_page(output, overwrite, data, folders, judge) as page,
-        contextlib.nullcontext() if data is None else as_source(data, columns) as source,
+        contextlib.nullcontext() if data is None else as_source(data, columns, image_root, fetch_images) as source,
     ):
         from detalign.evaluation.models import EvalRequest, evaluate
         from detalign.evaluation.tasks import TaskSuite

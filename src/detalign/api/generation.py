@@ -12,10 +12,12 @@ from detalign.api.arguments import (
     Environment,
     Judge,
     PathLike,
+    Picture,
     Tools,
     as_source,
     at_least,
     checked,
+    image_file,
     judge_settings,
     tool_settings,
 )
@@ -36,6 +38,7 @@ def generate(
     model: PathLike,
     prompt: str | Sequence[str],
     *,
+    images: Picture | Sequence[Picture] = ...,
     system: str | None = ...,
     answers: int = ...,
     max_new_tokens: int = ...,
@@ -60,6 +63,8 @@ def generate(
     output: PathLike | None = ...,
     judge: Judge | None = ...,
     columns: Mapping[str, str] | None = ...,
+    image_root: PathLike | None = ...,
+    fetch_images: bool = ...,
     devices: int | None = ...,
     server: str | None = ...,
     overwrite: bool = ...,
@@ -83,10 +88,13 @@ def generate(
     model: PathLike,
     prompt: str | Sequence[str] | None = None,
     *,
+    images: Picture | Sequence[Picture] = (),
     data: Data | None = None,
     output: PathLike | None = None,
     judge: Judge | None = None,
     columns: Mapping[str, str] | None = None,
+    image_root: PathLike | None = None,
+    fetch_images: bool = False,
     devices: int | None = None,
     server: str | None = None,
     overwrite: bool = False,
@@ -106,7 +114,8 @@ def generate(
 ) -> Sequence[Any]:
     """As `detalign generate`. For `prompt`, the answers' texts in order. For `data`, a row for each of its rows.
 
-    One answer to `prompt` is greedy by default, and all else is sampled at temperature 1.
+    One answer to `prompt` is greedy by default, and all else is sampled at temperature 1. Each of the
+    prompts is shown all `images`.
     """
     if (prompt is None) == (data is None):
         raise InputError("Give either `--prompt`, the text to answer, or `--data`, a file of prompts.")
@@ -122,13 +131,18 @@ def generate(
     of_tools: dict[str, Any] = {"tools": tools, "environment": environment, "max_turns": max_turns}
     of_tools |= {"tool_timeout": tool_timeout, "tool_concurrency": tool_concurrency}
     own_tools, name = tool_settings(of_tools), os.fspath(model)
+    pictures = list(images) if isinstance(images, list | tuple) else [] if images is None else [images]
     if data is None:
         unused = {"output": output, "judge": judge, "column": columns, "devices": devices, "overwrite": overwrite}
-        if given := [key for key, value in (unused | {"server": server}).items() if value]:
+        unused |= {"server": server, "image-root": image_root}
+        if given := [key for key, value in unused.items() if value]:
             raise InputError(f"`--{given[0]}` has no effect with `--prompt`. Put the prompts into a file for `--data`.")
         prompts = [prompt] if isinstance(prompt, str) else list(prompt or ())
-        return _answer_prompts(name, prompts, system, sampling, own_tools, trust_remote_code)
+        shown = _found(pictures, fetch_images)
+        return _answer_prompts(name, prompts, shown, system, sampling, own_tools, trust_remote_code)
 
+    if pictures:
+        raise InputError("`--image` is for `--prompt`. A row of `--data` names its own, in a column `images`.")
     at_least(1, devices=devices)
     served = None if server is None else checked(ServerSettings, server, "server")
     if served and (devices or max_tokens_per_batch):
@@ -137,7 +151,7 @@ def generate(
     judge_settings(judge)  # a mistake shows before the slow imports
     if output is not None and Path(output).suffix.lower() != ".jsonl":
         raise InputError(f"`--output` is {output}, and it gets JSON lines. Name a file such as answers.jsonl.")
-    with as_source(data, columns) as source:
+    with as_source(data, columns, image_root, fetch_images) as source:
 
         def write(path: Path) -> None:
             check_file(path, inputs_of(source, name, judge_settings(judge), own_tools), "`--output`", is_resumable)
@@ -174,8 +188,26 @@ def _on_each_rank(work: Any, ask: object) -> None:
     work.write()
 
 
+def _found(pictures: list[Picture], may_fetch: bool) -> list[Any]:
+    from detalign.data.images.finding import ImageFinder, downloads_of
+    from detalign.data.images.image import BadImage
+
+    # These paths are the user's own, and may lead anywhere.
+    finder = ImageFinder(str(Path.cwd()), Path.cwd().anchor, may_fetch, downloads_of("--image", cache_folder()))
+    try:
+        return [finder(image_file(one) or os.path.expanduser(one)) for one in pictures]  # noqa: PTH111 (it may be a URL)
+    except (BadImage, TypeError) as error:
+        raise InputError(f"`--image`: {str(error).partition(' Relative paths')[0]}") from None
+
+
 def _answer_prompts(
-    name: str, prompts: list[str], system: str | None, sampling: Sampling, tools: ToolSettings, trust_remote_code: bool
+    name: str,
+    prompts: list[str],
+    images: list[Any],
+    system: str | None,
+    sampling: Sampling,
+    tools: ToolSettings,
+    trust_remote_code: bool,
 ) -> list[str]:
     from detalign.runtime import sources
 
@@ -190,4 +222,4 @@ def _answer_prompts(
     from detalign.generation.generate import answers
     from detalign.models.loading.opening import open_model
 
-    return list(answers(open_model(source, trust_remote_code), prompts, system, sampling, tools))
+    return list(answers(open_model(source, trust_remote_code), prompts, images, system, sampling, tools))

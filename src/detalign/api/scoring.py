@@ -18,6 +18,8 @@ def score(
     output: PathLike | None = None,
     *,
     columns: Mapping[str, str] | None = None,
+    image_root: PathLike | None = None,
+    fetch_images: bool = False,
     max_length: int | None = None,
     overwrite: bool = False,
     trust_remote_code: bool = False,
@@ -27,7 +29,7 @@ def score(
 
     at_least(2, max_length=max_length)
     name = os.fspath(model)
-    with as_source(data, columns) as source:
+    with as_source(data, columns, image_root, fetch_images) as source:
 
         def write(path: Path) -> None:
             with file_output(path, "score", inputs_of(source, name), overwrite) as held:

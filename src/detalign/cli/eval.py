@@ -36,6 +36,8 @@ def evaluate(
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="The sampling seed, shared by all models.")] = 0,
     max_tokens_per_batch: model_options.MaxTokensPerBatch = None,
     column: model_options.Columns = None,
+    image_root: model_options.ImageRoot = None,
+    fetch_images: model_options.FetchImages = False,
     trust_remote_code: model_options.TrustRemoteCode = False,
     no_worse_than: Annotated[
         float | None,
@@ -88,6 +90,8 @@ def evaluate(
                 seed=seed,
                 max_tokens_per_batch=max_tokens_per_batch,
                 columns=model_options.parse_columns(column),
+                image_root=image_root,
+                fetch_images=fetch_images,
                 trust_remote_code=trust_remote_code,
                 no_worse_than=no_worse_than,
                 pairs=pairs,

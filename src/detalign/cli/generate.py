@@ -18,6 +18,10 @@ def generate(
     prompt: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="The user's turn. Repeat it for several answers.")
     ] = None,
+    image: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="An image that `--prompt` asks about. Repeat it for several."),
+    ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system turn.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     temperature: Annotated[
@@ -36,6 +40,8 @@ def generate(
     ] = None,
     judge: model_options.Judge = None,
     column: model_options.Columns = None,
+    image_root: model_options.ImageRoot = None,
+    fetch_images: model_options.FetchImages = False,
     devices: Annotated[
         int | None, typer.Option(min=1, help="Processes that share FILE's prompts. [default: one for each GPU]")
     ] = None,
@@ -58,10 +64,13 @@ def generate(
     found = cast(Any, generate)(  # its overloads take `prompt` or `data`, and it refuses both
         model,
         prompt or None,
+        images=image or (),
         data=data,
         output=output,
         judge=model_options.parse_judge(judge),
         columns=model_options.parse_columns(column),
+        image_root=image_root,
+        fetch_images=fetch_images,
         devices=devices,
         server=server,
         overwrite=overwrite,

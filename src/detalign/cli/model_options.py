@@ -18,6 +18,11 @@ Columns = Annotated[
     list[str] | None,
     typer.Option("--column", metavar="OURS=THEIRS", help="Names a column, as `columns` does. Repeat it."),
 ]
+ImageRoot = Annotated[
+    str | None,
+    typer.Option(metavar="FOLDER", help="Where the relative paths of images start. [default: the data file's folder]"),
+]
+FetchImages = Annotated[bool, typer.Option("--fetch-images", help="Downloads the images that are named by a URL.")]
 Judge = Annotated[
     str | None,
     typer.Option(

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from detalign.cli.model_options import Columns, Model, TrustRemoteCode, parse_columns
+from detalign.cli.model_options import Columns, FetchImages, ImageRoot, Model, TrustRemoteCode, parse_columns
 from detalign.cli.options import Overwrite
 from detalign.common.terminal import results, visible
 
@@ -18,6 +18,8 @@ def score(
     ],
     output: Annotated[Path, typer.Option(metavar="OUT.jsonl", help="Gets a line for each row of DATA.")],
     column: Columns = None,
+    image_root: ImageRoot = None,
+    fetch_images: FetchImages = False,
     max_length: Annotated[
         int | None, typer.Option(min=2, help="Truncates longer rows, as training does. Without it, none is cut.")
     ] = None,
@@ -33,6 +35,8 @@ def score(
         data,
         output,
         columns=columns,
+        image_root=image_root,
+        fetch_images=fetch_images,
         max_length=max_length,
         overwrite=overwrite,
         trust_remote_code=trust_remote_code,

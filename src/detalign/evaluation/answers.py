@@ -185,6 +185,7 @@ def compare(
                 # Schulman's k3 estimate: unbiased, never negative, and precise for a model that has hardly moved.
                 kl=None if ratios is None else float((np.expm1(ratios) - ratios).sum()),
                 lost_tokens=0 if ratios is None else int((ratios < -LOST_NATS).sum()),
+                thumbnails=prompt.thumbnails,
             )
         )
     name = judge.name if judge else None

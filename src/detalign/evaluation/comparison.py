@@ -66,6 +66,8 @@ class AnswerPair:
     kl: float | None = None
     """Summed over the baseline's tokens. None if the two models have different tokenizers."""
     lost_tokens: int = 0
+    thumbnails: list[str] = field(default_factory=list)
+    """Of the prompt's images, as data URLs."""
 
 
 def share_of(pairs: Sequence[AnswerPair], looks: int = 1) -> Estimate:

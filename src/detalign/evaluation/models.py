@@ -12,6 +12,7 @@ from detalign.config.judge import JudgeSettings
 from detalign.config.sections import Source
 from detalign.config.tools import ToolSettings
 from detalign.config.user_code import running_files_once
+from detalign.data.images.processor import processor_of, set_processor
 from detalign.data.prompts import Asked, Prompt, SkippedRow, read_prompts
 from detalign.data.read.locate import locate
 from detalign.data.scoring import pairs_at
@@ -95,6 +96,14 @@ class _Contestant:
             self.tokenizer.chat_template = model.tokenizer.chat_template
             self.encoder = encoder_of(self.opened)
 
+    def borrow_processor_kwargs(self, model: "_Contestant") -> None:
+        """For the model's own start, which validation also shows each image as the trial does."""
+        settings = model.source.trained_with()
+        kwargs = settings.get("processor_kwargs")
+        if kwargs and sources.began_with(settings.get("model_fingerprint"), [self.source] * 2):
+            notice(f"{self.name} gets the `processor_kwargs` that {model.name} was trained with.")
+            set_processor(self.tokenizer, dataclasses.replace(processor_of(self.tokenizer), kwargs=kwargs))
+
     def stays_near(self, baseline: "_Contestant") -> bool:
         """Whether it was trained from the baseline, by a method that is meant to stay near its start."""
         if not sources.began_with(self.source.trained_with().get("model_fingerprint"), [baseline.source] * 2):
@@ -149,6 +158,8 @@ def _open(request: EvalRequest) -> tuple[list[_Contestant], _Contestant | None]:
         raise InputError(f"{needs} compares a model with another. Name that one with `--baseline`.")
     for model in [] if are_reward_models else filter(None, [*models, base]):
         model.opened.require_language_model()
+    if base:
+        base.borrow_processor_kwargs(models[0])
     if base and request.tools.tool_code:
         base.borrow_template(models[0])
     elif request.data and not request.tools.tool_code:
@@ -294,7 +305,9 @@ class _OnPrompts:
         answers = [judged_answer(a.completion, b.score, b.parts) for a, b in zip(responses, judgements, strict=True)]
         estimates = answer_estimates([str(one.prompt.key) for one in responses], answers)
         shown = [(one.prompt.text, answer) for one, answer in zip(responses, answers, strict=True)]
-        return ModelResult(model.name, None, estimates | own, shown)
+        return ModelResult(
+            model.name, None, estimates | own, shown, thumbnails=[one.prompt.thumbnails for one in responses]
+        )
 
     def _ranking(self, model: _Contestant) -> ModelResult:
         if not (pairs := pairs_at(self._part, model.encoder, self._keys)):

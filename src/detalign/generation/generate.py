@@ -9,7 +9,9 @@ from detalign.common.terminal import notice, warn
 from detalign.config.generation import Sampling
 from detalign.config.tools import ToolSettings
 from detalign.config.user_code import running_files_once
-from detalign.data.conversation import Conversation, Turn, Unusable
+from detalign.data.conversation import BrokenRow, Conversation, Turn, Unusable
+from detalign.data.images.image import Image
+from detalign.data.layouts.images import filled
 from detalign.data.prompts import Prompt
 from detalign.data.tokenize.encoding import Encoder, Recipe
 from detalign.data.tokenize.tokenizer import PLAIN, adds_bos
@@ -43,7 +45,12 @@ def with_system(prompt: Prompt, system: str | None) -> Prompt:
 
 
 def answers(
-    opened: Opened, texts: Sequence[str], system: str | None, sampling: Sampling, tools: ToolSettings
+    opened: Opened,
+    texts: Sequence[str],
+    images: Sequence[Image],
+    system: str | None,
+    sampling: Sampling,
+    tools: ToolSettings,
 ) -> Iterator[str]:
     opened.require_language_model()
     encoder = encoder_of(opened)
@@ -57,8 +64,11 @@ def answers(
             fix = f" It has only {opened.limit:,} positions. Shorten the prompt." * (str(reason) == TOO_LONG)
             raise InputError(f"{opened.name} cannot answer the prompt: {reason}.{fix}") from None
 
-    asked = (Prompt(0, Conversation([Turn("user", text)], []), True, {}, "`--prompt`") for text in texts)
-    prompts = [with_system(prompt, system) for prompt in asked]
+    try:
+        asked = [Conversation(filled([Turn("user", text)], list(images)), []) for text in texts]
+    except BrokenRow as error:
+        raise InputError(f"`--prompt`: {error}") from None
+    prompts = [with_system(Prompt(0, one, True, {}, "`--prompt`"), system) for one in asked]
     ids = list(map(encode, prompts))
     sampler = Sampler(InferenceModel.whole(opened).generator(), opened.tokenizer)
     # Keyed by their index, as the rows of a file are, so that a prompt that is repeated gets another answer.

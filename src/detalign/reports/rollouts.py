@@ -27,6 +27,7 @@ class KeptGroup:
     origin: str
     prompt: str
     answers: list[KeptAnswer]
+    thumbnails: list[str] = field(default_factory=list)
 
     @property
     def best_first(self) -> list[KeptAnswer]:
@@ -50,7 +51,7 @@ def by_step(groups: Sequence[KeptGroup]) -> list[tuple[int, list[KeptGroup]]]:
 def table_rows(groups: Sequence[KeptGroup]) -> list[dict[str, Any]]:
     """One for each answer, all with the same columns. A column of W&B holds one type, so notes become text."""
     rows = [
-        {"step": group.step, "origin": group.origin, "prompt": group.prompt}
+        {"step": group.step, "origin": group.origin, "prompt": group.prompt, "thumbnails": group.thumbnails or None}
         | {"answer": answer.text, "finished": answer.finished, "score": answer.score}
         | {f"score/{name}": score for name, score in answer.parts.items()}
         | {f"note/{name}": None if note is None else str(note) for name, note in answer.notes.items()}

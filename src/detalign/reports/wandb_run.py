@@ -1,5 +1,6 @@
 """One trial's run in Weights & Biases. Nothing that goes wrong there stops the training."""
 
+import base64
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ from detalign.common.secrets import redact
 from detalign.common.terminal import printable, warn
 from detalign.config.hyperparameters import Hyperparameters
 from detalign.config.sections import Wandb
+from detalign.data.images.image import Image
 from detalign.evaluation.comparison import AnswerPair, Comparison
 from detalign.evaluation.verdict import decide
 from detalign.reports.artifacts import read_artifacts
@@ -178,7 +180,8 @@ def _verdict(comparison: Comparison) -> dict[str, Any]:
 def _judged_row(pair: AnswerPair) -> dict[str, Any]:
     texts = {"prompt": pair.prompt, "before": pair.baseline.text, "after": pair.answer.text}
     texts |= {"reasoning_before": pair.baseline.reasoning, "reasoning_after": pair.answer.reasoning}
-    return {"outcome": outcome(pair), **texts, "score_before": pair.baseline.score, "score_after": pair.answer.score}
+    scores = {"score_before": pair.baseline.score, "score_after": pair.answer.score}
+    return {"outcome": outcome(pair), **texts, **scores, "thumbnails": pair.thumbnails}
 
 
 def _environment_first(defaults: dict[str, Any]) -> dict[str, Any]:
@@ -188,8 +191,17 @@ def _environment_first(defaults: dict[str, Any]) -> dict[str, Any]:
 def _table(columns: list[str], rows: list[dict[str, Any]]) -> Any:
     import wandb
 
+    columns = [column for column in columns if column != "thumbnails"]
     data = [[_cell(row[column]) for column in columns] for row in rows]
+    if any(row.get("thumbnails") for row in rows):
+        columns.append("images")
+        for cells, row in zip(data, rows, strict=True):
+            cells.append([wandb.Image(_picture(url), file_type="jpg") for url in row.get("thumbnails") or ()] or None)
     return wandb.Table(columns=list(map(_cell, columns)), data=data)
+
+
+def _picture(thumbnail: str) -> Any:
+    return Image.of_bytes(base64.b64decode(thumbnail.partition(",")[2])).decode()
 
 
 def _cell(value: Any) -> Any:

@@ -64,8 +64,9 @@ def keep_rollouts(artifacts: Artifacts, batch: JudgedBatch, step: int, steps: in
         ]
         start += len(group.answers)
         shown = {"step": step, "origin": group.asked.origin, "prompt": _shortened(group.asked.text), "answers": answers}
-        groups.append((not group.is_useful, shown))
-    kept = [shown for _, shown in sorted(groups, key=lambda one: one[0])[:_GROUPS_KEPT]]
+        groups.append((not group.is_useful, shown, group.asked))
+    chosen = sorted(groups, key=lambda one: one[0])[:_GROUPS_KEPT]
+    kept = [shown | ({"thumbnails": asked.thumbnails} if asked.images else {}) for _, shown, asked in chosen]
     earlier = json.loads(artifacts.files[ROLLOUTS])["groups"] if ROLLOUTS in artifacts.files else []
     artifacts.files[ROLLOUTS] = json.dumps(formats.ARTIFACT.stamped({"groups": earlier + kept}), indent=1) + "\n"
 

@@ -1,5 +1,6 @@
 """The lines of a file that `generate --data` writes."""
 
+from pathlib import Path
 from typing import Any
 
 from detalign.common.errors import InputError
@@ -14,8 +15,9 @@ _OWN_COLUMNS = ("prompt", "responses", "finished", "scores", "skipped")
 
 
 def answered_row(
-    encoder: Encoder, tokenizer: Any, responses: list[Response], scores: list[float | None] | None
+    encoder: Encoder, tokenizer: Any, folder: Path, responses: list[Response], scores: list[float | None] | None
 ) -> dict[str, Any]:
+    """For a file in `folder`."""
     prompt = responses[0].prompt
     if any(response.prompt.conversation.prompt != prompt.conversation.prompt for response in responses):
         raise InputError(
@@ -25,16 +27,18 @@ def answered_row(
     conversation, answers = prompt.conversation, [response.completion for response in responses]
     row: dict[str, Any] = {
         "prompt": stored_prompt(prompt),
+        **({"images": [image.reference(folder) for image in prompt.images]} if prompt.images else {}),
         "responses": stored_answers(answers, conversation, encoder, tokenizer),
         "finished": [answer.stopped for answer in answers],
     }
     context = {"scores": scores, "tools": conversation.tools, "chat_template_kwargs": conversation.template_settings}
     row |= {name: value for name, value in context.items() if value}
-    return row | other_columns(prompt.columns)
+    return row | other_columns({name: cell for name, cell in prompt.columns.items() if name != prompt.image_column})
 
 
 def stored_prompt(prompt: Prompt) -> str | list[dict[str, Any]]:
-    return prompt.text if prompt.is_text and len(prompt.conversation.prompt) == 1 else prompt.messages
+    is_text = prompt.is_text and len(prompt.conversation.prompt) == 1 and not prompt.images
+    return prompt.text if is_text else prompt.messages
 
 
 def skipped_row(row: SkippedRow, judged: bool) -> dict[str, Any]:

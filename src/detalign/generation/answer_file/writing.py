@@ -44,6 +44,7 @@ from detalign.models.loading.opening import open_model
 from detalign.runtime import sources
 from detalign.runtime.distributed import ranks
 from detalign.runtime.distributed.placement import join_ranks, local_device
+from detalign.runtime.storage.output import real_path
 from detalign.runtime.storage.resumable import ResumableOutput
 from detalign.runtime.storage.scored_by import record_judges
 
@@ -185,7 +186,8 @@ class AnswerFile:
             advance = functools.partial(lambda before, count: progress(before + count), done)
             lists = respond(generator, self._agent, prompts, ids, self.sampling, list(usable), progress=advance)
             scores = score_lists(judge, lists) if judge else [None] * len(lists)
-            answered = map(functools.partial(answered_row, self._encoder, tokenizer), lists, scores)
+            folder = real_path(self.output).parent
+            answered = map(functools.partial(answered_row, self._encoder, tokenizer, folder), lists, scores)
             yield [next(answered) if isinstance(asked, Asked) else skipped_row(asked, bool(judge)) for asked in chunk]
             done += len(chunk)
             if len(usable) < len(chunk):

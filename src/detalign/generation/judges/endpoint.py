@@ -1,6 +1,7 @@
 """An OpenAI-compatible chat server as the judge. Rank 0 asks it about each pair twice, once in each order."""
 
 import asyncio
+import itertools
 import json
 import re
 from collections import defaultdict
@@ -13,6 +14,7 @@ from detalign.common.files import hash_value
 from detalign.common.terminal import warn
 from detalign.config.judge import JudgeSettings
 from detalign.data.conversation import Conversation, Turn
+from detalign.data.images.image import Image
 from detalign.data.prompts import Prompt
 from detalign.generation.completion import Completion
 from detalign.generation.judges.base import Judge, Judgement, Response, run_coroutine
@@ -20,6 +22,7 @@ from detalign.generation.judges.chat_server import ChatServer, Messages, Reply, 
 from detalign.generation.judges.identity import judge_identity
 from detalign.generation.judges.kept_verdicts import KeptVerdicts
 from detalign.generation.judges.rubric import read_rubric
+from detalign.generation.judges.seeing import colour_question, with_pictures
 from detalign.runtime.distributed import ranks
 
 _PROTOCOL = """\
@@ -33,6 +36,9 @@ _TURNS = "Each answer is a list of the assistant's turns, with the true results 
 _VERDICT = re.compile(r"(?:\[\[\s*(A|B|TIE)\s*\]\]|(?:^|\n|verdict:)[\s*]*(A|B|TIE))\Z", re.IGNORECASE)
 _AFTER_VERDICT, _LONGEST_VERDICT = " \t\r\n*_`.\"'", 100
 _FIRST_WINS = {"A": 1.0, "B": 0.0, "TIE": 0.5}
+_COLOURS = ("red", "blue")
+
+_Question = tuple[Messages, list[Image]]
 
 _MOST_FAILED, _RECENT_PROMPTS, _ALWAYS_ALLOWED = 0.2, 200, 10
 """A share of the recent prompts, and not of one step's, which may be so few that one bad prompt exceeds it."""
@@ -49,7 +55,7 @@ class EndpointJudge(Judge):
         self._server = ChatServer(settings, self._tests[0])
         self._kept = KeptVerdicts(cache, [self.identity], self.name)
         self._failed_shares: list[float] = []
-        self._has_warned = False
+        self._has_warned = self._sees = False
 
     def check(self) -> None:
         """Asks one easy question, so that a wrong address, model or key shows before any work is done."""
@@ -71,20 +77,46 @@ class EndpointJudge(Judge):
 
     def prepare(self, baseline: Sequence[Response]) -> None:
         """It has nothing to say of one answer alone."""
+        ranks.on_rank_zero(lambda: self._check_sight(baseline))
+
+    def _check_sight(self, responses: Sequence[Response]) -> None:
+        """Some servers drop the images that their model cannot see, and answer all the same."""
+        shown = None if self._sees else next((one.prompt for one in responses if one.prompt.images), None)
+        if shown and (why := run_coroutine(self._why_blind())):
+            raise InputError(
+                f"{shown.origin} has an image, and the judge {self.name} does not see images: {why}. Use a model that "
+                "does, or a judge function."
+            )
+        self._sees |= bool(shown)
+
+    async def _why_blind(self) -> str | None:
+        async with self._server:
+            for colour, order in itertools.product(_COLOURS, (_COLOURS, _COLOURS[::-1])):
+                prompt = colour_question(colour)
+                messages = self._messages(*(Response(prompt, Completion([], f"It is {one}.", True)) for one in order))
+                try:
+                    win = self._verdict(await self._server.ask(with_pictures(messages, prompt.images)))
+                except RequestRefused as refusal:
+                    return f"on a test question {refusal}"
+                if win != (order[0] == colour):
+                    return "it cannot tell a red test image from a blue one"
+        return None
 
     def compare(self, answers: Sequence[Response], baseline: Sequence[Response]) -> list[Judgement]:
         return ranks.on_rank_zero(lambda: self._compare(list(zip(answers, baseline, strict=True))))
 
     def _compare(self, pairs: list[tuple[Response, Response]]) -> list[Judgement]:
-        questions: dict[str, Messages] = {}
+        self._check_sight([mine for mine, _ in pairs])
+        questions: dict[str, _Question] = {}
         keys: dict[int, list[str]] = defaultdict(list)
         for index, (mine, theirs) in enumerate(pairs):
             if mine.completion.identity != theirs.completion.identity:
                 for messages in (self._messages(mine, theirs), self._messages(theirs, mine)):
-                    keys[index].append(hash_value(messages)[:32])
-                    questions[keys[index][-1]] = messages
+                    images = mine.prompt.images
+                    keys[index].append(hash_value([*messages, *(image.sha256 for image in images)])[:32])
+                    questions[keys[index][-1]] = messages, images
         self._kept.read_new()
-        new = {key: messages for key, messages in questions.items() if key not in self._kept}
+        new = {key: question for key, question in questions.items() if key not in self._kept}
         refusals = run_coroutine(self._ask_all(new)) if new else {}
         self._count_failures([(pairs[index][0].prompt, refusals.get(key)) for index in keys for key in keys[index]])
 
@@ -94,7 +126,7 @@ class EndpointJudge(Judge):
 
         return [Judgement(win(index)) for index in range(len(pairs))]
 
-    async def _ask_all(self, questions: dict[str, Messages]) -> dict[str, str]:
+    async def _ask_all(self, questions: dict[str, _Question]) -> dict[str, str]:
         """Keeps each verdict, and returns why the other questions got none."""
         refusals, errors = {}, list[DetalignError]()
 
@@ -103,7 +135,7 @@ class EndpointJudge(Judge):
             while questions and not errors:
                 key = next(iter(questions))
                 try:
-                    self._kept.add(key, self._verdict(await self._server.ask(questions.pop(key))))
+                    self._kept.add(key, self._verdict(await self._server.ask(with_pictures(*questions.pop(key)))))
                 except RequestRefused as refusal:
                     refusals[key] = str(refusal)
                 except DetalignError as error:

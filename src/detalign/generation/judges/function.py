@@ -12,6 +12,7 @@ from detalign.common.errors import DetalignError, InputError
 from detalign.common.secrets import redact
 from detalign.config.user_code import describe_error, load_function
 from detalign.generation.judges.base import Response, Scored, ScoringJudge, TrainingProgress, run_coroutine
+from detalign.generation.judges.seeing import image_arguments
 from detalign.generation.tools.completion import environments_of
 from detalign.runtime.distributed import ranks
 
@@ -119,11 +120,12 @@ class FunctionJudge(ScoringJudge):
             if column not in ("prompt", "completion")
         }
         arguments |= {
-            "prompts": [r.prompt.messages[-1]["content"] if is_text else r.prompt.messages for r in responses],
+            "prompts": [r.prompt.conversation.prompt[-1].text if is_text else r.prompt.messages for r in responses],
             "completions": [r.completion.whole if is_text else r.completion.messages for r in responses],
             "completion_ids": [response.completion.ids_with_results for response in responses],
         }
-        arguments = copy.deepcopy(arguments)
+        needs_images = "images" in inspect.signature(self._function).parameters and "images" not in columns
+        arguments = copy.deepcopy(arguments) | image_arguments([one.prompt for one in responses], needs_images)
         if environments := environments_of([response.completion for response in responses]):
             arguments["environments"] = environments
         return arguments | {

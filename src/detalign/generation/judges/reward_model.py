@@ -12,7 +12,8 @@ from detalign.common.errors import BrokenJudgeError, DetalignError, InputError
 from detalign.common.files import hash_value
 from detalign.common.terminal import warn
 from detalign.config.judge import JudgeSettings
-from detalign.data.conversation import Turn, Unusable
+from detalign.data.conversation import BrokenRow, Turn, Unusable
+from detalign.data.images.image import BadImage
 from detalign.data.tokenize.encoding import Encoder, Recipe
 from detalign.data.tokenize.tokenizer import tokenizer_fingerprint
 from detalign.data.tokenize.truncation import Limits
@@ -76,6 +77,8 @@ class RewardModelJudge(ScoringJudge):
         for index, response in enumerate(responses):
             try:
                 examples[index] = self._example(response)
+            except (BrokenRow, BadImage) as error:  # it cannot see, for one
+                raise InputError(f"The judge {self.name} cannot read {response.prompt.origin}: {error}") from None
             except Unusable as reason:  # it is longer than the model's context, or its template refuses the prompt
                 self._tell_once(str(reason), response)
         try:
