@@ -16,6 +16,7 @@ from tests.support.plain import (
     logged,
     plain_loss,
     train,
+    train_plainly,
     train_twice,
     write_rows,
 )
@@ -32,14 +33,14 @@ SHARDINGS = {
 }
 
 
-def saved(folder, family):
+def saved(folder, family, **changes):
     def ids(length):
         return np.random.default_rng(length).integers(3, 128, length).tolist()
 
     lengths = [(9, 90, 3), (7, 4, 5), (5, 6, 8), (4, 7, 9), (8, 5, 6)]
     rows = [dict(zip(("prompt_ids", "chosen_ids", "rejected_ids"), map(ids, one), strict=True)) for one in lengths]
     rows = [row | {"split": "train" if number < 4 else "eval"} for number, row in enumerate(rows)]
-    model = save_family(folder / "base", family)
+    model = save_family(folder / "base", family, **changes)
     return SimpleNamespace(model=model, rows=rows, data=write_rows(folder / "rows.jsonl", rows))
 
 
@@ -63,6 +64,17 @@ def test_a_dpo_update_equals_plain_pytorch(tmp_path, family, sharding):
     plain_loss("dpo", expected, start, given.rows[:4]).backward()
     torch.optim.SGD(expected.parameters(), RATE).step()
     assert_same_update(open_published(trial.model), expected, start)
+
+
+def test_fsdp2_updates_tied_embeddings_whose_rows_the_ranks_do_not_divide(tmp_path):
+    given = saved(tmp_path, "Llama 3", vocab_size=301)
+    for row in given.rows:  # tokens of the second rank's shard, which is the padded one
+        row["prompt_ids"] = [200 + token % 3 for token in row["prompt_ids"]]
+    write_rows(given.data, given.rows)
+    args = SHARDINGS["fsdp2"] | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
+    trial = train(tmp_path / "run", "dpo", given, args, slots=2)
+    expected, _ = train_plainly("dpo", given.model, given.rows, step_size=2)
+    assert_same_update(open_published(trial.model), expected, open_published(given.model))
 
 
 @pytest.mark.parametrize("family", ["Qwen3.5", "Qwen3 MoE"])

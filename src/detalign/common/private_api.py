@@ -21,6 +21,22 @@ def hide_tensor_parallelism(model: Any) -> None:
     model._tp_size = None
 
 
+def share_tied_shards(model: Any) -> None:
+    """FSDP2 pads an uneven shard with a copy for each module that holds the weight, and only the last is updated.
+
+    So tied embeddings whose rows the ranks do not divide would go on being read as they were at the start.
+    """
+    from torch.distributed.fsdp import FSDPModule
+
+    groups = (part._get_fsdp_state()._fsdp_param_group for part in model.modules() if isinstance(part, FSDPModule))
+    first: dict[int, Any] = {}
+    for held in (held for group in groups if group for held in group.fsdp_params):
+        weight = getattr(held._module_info.module, held._module_info.param_name)
+        if (other := first.setdefault(id(weight), held)) is not held:
+            other.reset_sharded_param()
+            held._sharded_param_data = other._sharded_param_data
+
+
 def weights_skipped_by(model: Any) -> list[str]:
     """Patterns for the weights of a checkpoint that transformers leaves out of both the model and its report."""
     return list(model._keys_to_ignore_on_load_unexpected or [])

@@ -77,6 +77,8 @@ def load_base(
 def make_runnable(model: Any, placement: Placement) -> Any:
     """The last step of loading, once an adapter is in place. The model then computes as it does in every trial."""
     accept_batches(model)
+    if placement.split.uses_dtensors:
+        private_api.share_tied_shards(model)
     if feature_function(inner := transformer_of(model)):
         inner.image_encoder = ImageEncoder(inner, placement)
     round_lora_sums_once(model, placement)
