@@ -4,6 +4,7 @@ import random
 import pytest
 
 from detalign.reports.interval import paired_lead
+from detalign.reports.words import lead_sentence
 from tests.support.reported_run import predictions
 
 
@@ -49,3 +50,9 @@ def test_there_is_none_for_other_examples_or_too_few():
     assert paired_lead(rows([1] * 20), rows([0] * 20, origins=range(1, 21)), "eval_accuracy") is None
     assert paired_lead(rows([1] * 5), rows([0] * 5), "eval_accuracy") is None
     assert paired_lead([], [], "eval_accuracy") is None
+
+
+def test_a_search_on_a_kl_from_the_teacher_gets_its_lead_in_that_kl():
+    first, second = (rows([1] * 12, reverse_kl=[kl] * 12, tokens=[3] * 12) for kl in (0.25, 0.75))
+    lead = paired_lead(first, second, "eval_reverse_kl", per_token=True)
+    assert "in reverse KL to the teacher is +0.5000" in lead_sentence(lead, "trial 2")

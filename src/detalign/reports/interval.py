@@ -12,6 +12,8 @@ from detalign.evaluation.intervals import t_quantile
 Predictions = Sequence[dict[str, Any]]
 
 FEWEST_ROWS = 10
+LOSSES = ("eval_loss", "eval_forward_kl", "eval_reverse_kl")
+"""Means over the examples, of which less is better."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,8 @@ def paired_lead(first: Predictions, second: Predictions, metric: str, per_token:
     if origins != [row["origin"] or row["index"] for row in second] or len(set(origins)) < FEWEST_ROWS:
         return None
     key, weights = "correct", [float(row["tokens"]) if per_token else 1.0 for row in first]
-    if metric == "eval_loss" and "loss" in first[0]:
-        key = "loss"
+    if metric in LOSSES and metric.removeprefix("eval_") in first[0]:
+        key = metric.removeprefix("eval_")
     elif metric == "eval_balanced_accuracy" and "chosen_length" in first[0] and any(_balancing_weights(first)):
         weights = _balancing_weights(first)
     else:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from detalign.config.search_space import show_value
 from detalign.evaluation.intervals import Estimate
-from detalign.reports.interval import Lead
+from detalign.reports.interval import LOSSES, Lead
 
 METRIC_NAMES = {
     "eval_win_rate": "win rate",
@@ -14,6 +14,8 @@ METRIC_NAMES = {
     "eval_balanced_accuracy": "balanced accuracy",
     "eval_length_accuracy": "length alone",
     "eval_loss": "held-out loss",
+    "eval_forward_kl": "forward KL to the teacher",
+    "eval_reverse_kl": "reverse KL to the teacher",
 }
 SAMPLING_CURVES = {
     "score": "The mean reward of the answers that were sampled in training.",
@@ -53,7 +55,7 @@ def show_estimate(metric: str, found: Estimate | None) -> str:
 
 def lead_sentence(lead: Lead, rival: str) -> str:
     numbers = lead.difference, lead.low, lead.high
-    if lead.metric == "eval_loss":  # lower is better
+    if lead.metric in LOSSES:
         numbers = -lead.difference, -lead.high, -lead.low
     scale, digits, unit = (100, 1, " points") if is_share(lead.metric) else (1, 4, "")
     ahead, low, high = (f"{scale * number + 0:+.{digits}f}" for number in numbers)
