@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from detalign.common.errors import InputError
-from detalign.config.migration import RENAMED
+from detalign.config.migration import renamed
 from detalign.experiment.check import check_experiment
 from detalign.experiment.file import load_experiment
 from detalign.methods import METHODS, parse_hyperparameters
@@ -14,20 +14,22 @@ from tests.support.runs import write_experiment
 SOUND = {"model": "org/model", "datasets": ["org/pairs"]}
 
 
-@pytest.mark.parametrize("ours", sorted(set(RENAMED.values())))
-def test_advice_names_a_setting_that_exists(ours):
-    schema = METHODS["dpo"].model_json_schema()
-    section, _, key = ours.partition(".")
-    assert section in schema["properties"]
-    if key:
-        [model] = re.findall(r"\$defs/(\w+)", str(schema["properties"][section]))
-        assert key in schema["$defs"][model]["properties"]
+@pytest.mark.parametrize("method", METHODS)
+def test_advice_names_a_setting_that_exists(method):
+    schema = METHODS[method].model_json_schema()
+    for ours in renamed(method).values():
+        section, _, key = ours.partition(".")
+        assert section in schema["properties"]
+        if key:
+            [model] = re.findall(r"\$defs/(\w+)", str(schema["properties"][section]))
+            assert key in schema["$defs"][model]["properties"]
 
 
 def test_the_docs_list_every_renamed_setting():
     page = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
     rows = [set(re.findall("`([^`]+)`", line)) for line in page.splitlines()]
-    assert [theirs for theirs, ours in RENAMED.items() if not any({theirs, ours} <= row for row in rows)] == []
+    names = {pair for method in METHODS for pair in renamed(method).items()}
+    assert [pair for pair in names if not any(set(pair) <= row for row in rows)] == []
 
 
 @pytest.mark.parametrize("given", [{"pref_beta": 0.1}, {"training_args": {"beta": 0.1}}])

@@ -63,7 +63,7 @@ SPELLINGS: dict[str, str | Callable[[Any, Values], None]] = {
 }
 
 
-def translate(hyperparameters: Values) -> Values:
+def translate(hyperparameters: Values, has_train_on: bool = True) -> Values:
     """A copy in our own names. Raises ValueError where a spelling contradicts one of those."""
     top = dict(hyperparameters)
     sections = {"": top}
@@ -77,4 +77,6 @@ def translate(hyperparameters: Values) -> Values:
             _rename(theirs, translation, value, sections[place])
         else:
             translation(value, sections[place])
+    if "train_on" in top.keys() - hyperparameters.keys() and not has_train_on:
+        raise ValueError("`data_collator` chooses the turns that SFT trains. Here only answers train, so remove it.")
     return top

@@ -167,13 +167,14 @@ def known_types() -> dict[str, Any]:
     return {key: _PLAIN_TYPES.get(kind, Any) for key, kind in accepted().arguments.items()} | _NARROWER_TYPES
 
 
-def check_training_args(given: dict[str, Any]) -> dict[str, Any]:
+def check_training_args(given: dict[str, Any], method: str | None = None) -> dict[str, Any]:
     """The arguments that are set, with their proper types."""
     # YAML reads a bare `no` as false.
     args = {key: "no" if key.endswith("_strategy") and value is False else value for key, value in given.items()}
     args = {key: value for key, value in args.items() if (value if key == "report_to" else value is not None)}
     if unknown := [key for key in args if key not in known_types()]:
-        raise UnknownKeys([((), f"{UNKNOWN}{key}`. {advice(key) or suggest(key, known_types())}") for key in unknown])
+        fixes = {key: advice(key, method) or suggest(key, known_types()) for key in unknown}
+        raise UnknownKeys([((), f"{UNKNOWN}{key}`. {fix}") for key, fix in fixes.items()])
     for key, value in args.items():
         args[key] = typed(key, value, known_types()[key])
         if key in REFUSED and args[key] != REFUSED[key][0]:

@@ -1,4 +1,4 @@
-"""What the three entrypoints share."""
+"""What the entrypoints share."""
 
 from detalign.common.terminal import exit_on_error, warn
 from detalign.config.training_args import no_effect_warnings

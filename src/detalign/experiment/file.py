@@ -21,6 +21,7 @@ from detalign.methods import METHODS, Method, parse_hyperparameters
 
 LAUNCH = "python3 -m determined.launch.torch_distributed -- python3 -m detalign.entrypoints"
 _ENTRYPOINT = f"{LAUNCH}.dpo"
+_OTHER_ENDINGS = f"or end it in one of {', '.join(f'`.{name}`' for name in METHODS if name != 'dpo')}"
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,7 @@ def experiment_from(raw: dict[str, Any], path: Path) -> Experiment:
             path=path,
             raw=raw,
             name=str(raw.get("name") or path.stem),
-            method=method_of(_required(raw, "entrypoint", f"`entrypoint: {_ENTRYPOINT}`, or `.rm` or `.sft`")),
+            method=method_of(_required(raw, "entrypoint", f"`entrypoint: {_ENTRYPOINT}`, {_OTHER_ENDINGS}")),
             slots=max(_whole_number(raw, "resources", "slots_per_trial"), 1),
             seed=_whole_number(raw, "reproducibility", "experiment_seed"),
             searcher=parse_searcher(_required(raw, "searcher", "`searcher: {name: single, metric: eval_loss}`")),
@@ -155,7 +156,7 @@ def method_of(entrypoint: Any) -> str:
     command = " ".join(map(str, entrypoint)) if isinstance(entrypoint, list) else str(entrypoint)
     named = re.search(r"\bdetalign\.entrypoints\.(\w+)", command)
     if not named:
-        raise InputError(f"`entrypoint` names no method. Write `{_ENTRYPOINT}`, or end it in `.rm` or `.sft`.")
+        raise InputError(f"`entrypoint` names no method. Write `{_ENTRYPOINT}`, {_OTHER_ENDINGS}.")
     if named[1] not in METHODS:
         raise InputError(f"`entrypoint` names the unknown method `{named[1]}`. {suggest(named[1], METHODS)}")
     return named[1]

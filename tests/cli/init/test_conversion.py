@@ -27,8 +27,9 @@ INFO = {
         "ranking": True,
         "columns": {"prompt": "q", "chosen": "good", "rejected": "bad"},
     },
+    "photos": {"file_name": "prefs.jsonl", "columns": {"images": "pictures"}},
     "wiki": {"hf_hub_url": "org/wiki", "columns": {"prompt": "body"}},
-    "odd": {"ms_hub_url": "org/odd", "columns": {"images": "images"}, "tags": {"role_tag": "speaker"}},
+    "odd": {"ms_hub_url": "org/odd", "columns": {"videos": "videos"}, "tags": {"role_tag": "speaker"}},
 }
 
 
@@ -149,6 +150,12 @@ def test_llama_factorys_datasets_and_defaults_are_written_out():
     assert "r" not in hp.lora.model_fields_set
 
 
+def test_llama_factorys_images_start_in_its_data_folder():
+    hp, _, _ = convert(FACTORY | {"dataset": "photos", "freeze_multi_modal_projector": False})
+    (source,) = hp.datasets
+    assert (source.columns, source.image_root, hp.train_vision) == ({"images": "pictures"}, "data", "projector")
+
+
 def test_llama_factorys_v1_form_is_read():
     Path("mix.yaml").write_text("one: {path: data/prefs.jsonl, size: 3, converter: pair}")
     given = {"model": "org/model", "train_dataset": "mix.yaml", "peft_config": {"name": "lora", "r": 4, "other": 1}}
@@ -182,7 +189,7 @@ def test_what_needs_the_user_comes_first():
     for words in (
         "`odd` is neither",
         "`unlisted` is in no",
-        "text only",
+        "has videos",
         "`speaker`",
         "freeze",
         "`training_args.max_steps`",
@@ -193,8 +200,12 @@ def test_what_needs_the_user_comes_first():
 @pytest.mark.parametrize(
     ("given", "words"),
     [
-        (FACTORY | {"stage": "ppo"}, "on_policy"),
-        (TRL | {"reward_funcs": ["accuracy"]}, "GRPO"),
+        (FACTORY | {"stage": "ppo"}, "GRPO"),
+        (TRL | {"num_ppo_epochs": 4}, "grpo.yaml"),
+        (TRL | {"reward_funcs": ["a.b"], "reward_weights": [1, 2]}, "2 `reward_weights` for 1 rewards"),
+        (TRL | {"reward_funcs": ["a.b"], "num_generations": 0}, "`num_generations`"),
+        (TRL | {"teacher_model_name_or_path": {"a": "org/a"}}, "several teachers"),
+        (TRL | {"teacher_model_name_or_path": "org/a", "use_uld_loss": True}, "two vocabularies"),
         ({"model_name_or_path": "org/model", "template": "qwen", "export_dir": "out"}, "no data to train on"),
         (FACTORY | {"lora_rank": "many"}, "`lora_rank`"),
         (TRL | {"datasets": "org/data"}, "`datasets`"),

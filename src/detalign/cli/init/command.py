@@ -21,6 +21,10 @@ class Trainer(StrEnum):
     orpo = "orpo"
     cpo = "cpo"
     online_dpo = "online_dpo"
+    grpo = "grpo"
+    rloo = "rloo"
+    distill = "distill"
+    gkd = "gkd"
 
 
 def init(
@@ -56,6 +60,7 @@ def init(
             lines = _what_is_there(folder, write_folder(folder))
         commands = {
             "detalign run quickstart.yaml": "a few minutes, on this machine",
+            "detalign run grpo.yaml": "from rewards; sft.yaml, rm.yaml and distill.yaml show the other methods",
             "det experiment create dpo.yaml .": "on the cluster that DET_MASTER names",
         }
     lines += ["", "Next:"]

@@ -26,7 +26,6 @@ _REASONS = {
     "plot_loss": "The report has the curves.",
     "dataset_mixture.seed": "`training_args.data_seed` sets the order of the examples.",
     "env": "Set these in your shell, or for a cluster under `environment.environment_variables` or `data.secrets`.",
-    **dict.fromkeys(("freeze_vision_tower", "freeze_multi_modal_projector"), "Only the text model is trained."),
     **dict.fromkeys(("hf_hub_token", "token"), NO_EFFECT["hub_token"]),
     **dict.fromkeys(("enable_liger_kernel", "use_liger"), REFUSED["use_liger_kernel"][1]),
     **dict.fromkeys(
@@ -42,7 +41,7 @@ _REASONS = {
 }
 _METHOD_WORDS = {
     "online_dpo": "online_dpo", "orpo": "orpo", "cpo": "cpo", "simpo": "cpo", "kto": "kto", "dpo": "dpo",
-    "reward": "rm", "rm": "rm", "sft": "sft",
+    "reward": "rm", "rm": "rm", "sft": "sft", "grpo": "grpo", "rloo": "rloo", "gkd": "gkd",
 }  # fmt: skip
 
 
@@ -132,7 +131,7 @@ def require_nf4(draft: Draft, type_key: str, nested_key: str) -> None:
 
 def list_unread(draft: Draft) -> None:
     for key in list(draft.unread):
-        said = advice(key) or ""
+        said = advice(key, draft.method) or ""
         if said.startswith("Remove it: "):
             reason = said.removeprefix("Remove it: ")
             reason = reason[0].upper() + reason[1:]

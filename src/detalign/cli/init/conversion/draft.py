@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from detalign.common.errors import InputError
-from detalign.config.migration import RENAMED
+from detalign.config.migration import renamed
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Draft:
 
     def carry(self, theirs: str, default: Any = None, to: str | None = None) -> None:
         """Under our name for it, or else its own. `default` is theirs, and is given only where it differs from ours."""
-        ours = to or RENAMED.get(theirs, theirs)
+        ours = to or renamed(self.method).get(theirs, theirs)
         if theirs in self.unread:
             self.set(ours, self.take(theirs))
         elif default is not None:
@@ -58,7 +58,7 @@ class Draft:
     def carry_path(self, theirs: str, to: str | None = None) -> bool:
         """Whether the file has it."""
         if name := self.take(theirs, str):
-            self.set(to or RENAMED[theirs], self.path(name))
+            self.set(to or renamed(self.method)[theirs], self.path(name))
         return bool(name)
 
     def set_default(self, ours: str, value: Any) -> None:

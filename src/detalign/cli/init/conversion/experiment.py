@@ -25,6 +25,7 @@ from detalign.methods import METHODS
 _ESSENTIAL = {
     "model_name", "datasets", "eval_datasets", "eval_fraction", "dpo_loss", "dpo_beta", "lora", "quantization", "badam",
     "on_policy", "judge", "max_length", "training_args", "deepspeed", "fsdp", "max_steps", "lr_scheduler_type",
+    "grpo_loss", "kl_beta", "scale_rewards", "num_iterations", "teacher", "distill_beta",
 }  # fmt: skip
 
 
@@ -44,7 +45,8 @@ def convert(file: Path, folder: Path, method: str | None = None) -> Converted:
             f"{file} is not a TRL or LLaMA-Factory file: those have `model_name_or_path` at the top level."
         )
     # A null is the default, except that TRL then has no limit.
-    draft = Draft(file, folder, {key: value for key, value in raw.items() if value is not None or key == "max_length"})
+    limits = ("max_length", "max_completion_length")
+    draft = Draft(file, folder, {key: value for key, value in raw.items() if value is not None or key in limits})
     with naming(file):
         (trl if trainer == TRL else llama_factory).convert(draft, method)
     common.list_unread(draft)
@@ -73,10 +75,18 @@ def _experiment(draft: Draft) -> dict[str, Any]:
         "name": draft.file.stem,
         "entrypoint": f"{LAUNCH}.{draft.method}",
         "resources": {"slots_per_trial": draft.slots or (2 if draft.hp["training_args"].get("fsdp") else 1)},
-        "searcher": {"name": "single", "metric": "eval_loss"},
+        "searcher": {"name": "single"} | _goal(draft),
         "log_policies": [{"name": "no retry", "pattern": "A restart cannot mend this", "action": "cancel_retries"}],
         "hyperparameters": draft.hp,
     }
+
+
+def _goal(draft: Draft) -> dict[str, Any]:
+    if draft.method != "grpo":
+        return {"metric": "eval_loss"}
+    holds_out = draft.hp.get("eval_datasets") or draft.hp.get("eval_fraction") != 0
+    draft.differences += ["Once prompts are held out, make `searcher.metric` `eval_win_rate`."] * (not holds_out)
+    return {"metric": "eval_win_rate" if holds_out else "score", "smaller_is_better": False}
 
 
 def _checked(draft: Draft) -> dict[str, Any]:

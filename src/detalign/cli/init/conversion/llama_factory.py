@@ -10,6 +10,7 @@ _PREFERENCES = (
     "pref_beta", "pref_ftx", "dpo_label_smoothing", "simpo_gamma", "ld_alpha", "kto_chosen_weight",
     "kto_rejected_weight",
 )  # fmt: skip
+_VISION_PARTS = ("vision_tower", "multi_modal_projector")
 _V1_NAMES = {
     "model": "model_name_or_path", "micro_batch_size": "per_device_train_batch_size",
     "enable_activation_checkpointing": "gradient_checkpointing", "peft_config.name": "finetuning_type",
@@ -36,7 +37,7 @@ def convert(draft: Draft, method: str | None) -> None:
         raise InputError("it names its `stage`. Leave `--method` out.")
     stage = draft.take("stage", str, "sft")
     if stage not in _STAGES:
-        raise InputError(f"detalign has no stage `{stage}`. In place of PPO it has `on_policy` DPO, with a `judge`.")
+        raise InputError(f"detalign has no stage `{stage}`. In place of PPO it has GRPO: see docs/methods.md.")
     draft.method = _STAGES[stage]
     common.carry_model(draft)
     llama_factory_data.carry(draft, stage)
@@ -46,6 +47,7 @@ def convert(draft: Draft, method: str | None) -> None:
         _carry_preferences(draft, stage)
     draft.carry("moe_aux_loss_coef", 0, to="router_aux_loss_coef")
     _carry_trained_weights(draft)
+    _carry_vision(draft)
     draft.carry("early_stopping_steps", to="early_stopping_patience")
     draft.leave_out("flash_attn", common.ATTENTION)
     draft.leave_out("cache_dir", "Downloads go to $HF_HOME.")
@@ -134,6 +136,18 @@ def _carry_trained_weights(draft: Draft) -> None:
     if bits:
         draft.set("quantization", "int8" if bits > 4 else "nf4")
         common.require_nf4(draft, "quantization_type", "double_quantization")
+
+
+def _carry_vision(draft: Draft) -> None:
+    encoder, projector = (not draft.take(f"freeze_{part}", bool, True) for part in _VISION_PARTS)
+    if encoder or projector:
+        draft.set("train_vision", "all" if encoder else "projector")
+    if encoder and not projector:
+        draft.differences.append("The projector trains along with the vision encoder.")
+    if draft.take("freeze_language_model", bool):
+        draft.to_do.append("`freeze_language_model` is left out, which changes the result: that model always trains.")
+    for key in ("image_max_pixels", "image_min_pixels"):
+        draft.leave_out(key, "`processor_kwargs` sets the size of an image, under the names of the model's processor.")
 
 
 def _carry_lora(draft: Draft) -> None:

@@ -15,6 +15,7 @@ _Entry = dict[str, Any]
 _COLUMNS = {
     "prompt": "prompt", "query": "input", "response": "completion", "history": "history", "messages": "messages",
     "system": "system", "tools": "tools", "chosen": "chosen", "rejected": "rejected", "kto_tag": "label",
+    "images": "images",
 }  # fmt: skip
 _READ_UNASKED = ("system", "history", "tools")
 _TAGS = {
@@ -34,6 +35,11 @@ def carry(draft: Draft, stage: str) -> None:
             [_entry(draft, name, info.get(name), folder, stage) for name in names(draft.take(key, str | list[str]))]
             for key in ("dataset", "eval_dataset")
         )
+        with_images = [entry for entry in train + held_out if "images" in entry.get("columns", {})]
+        for entry in with_images:
+            entry["image_root"] = draft.path(typed("media_dir", draft.unread.get("media_dir", folder), str))
+        if with_images:
+            draft.take("media_dir")
     if most := draft.take("max_samples", int):
         for entry in train + held_out:
             entry["number_of_samples"] = min(most, entry.get("number_of_samples", most))
@@ -101,7 +107,7 @@ def _entry(draft: Draft, name: str, info: _Entry | None, folder: str, stage: str
 
 def _columns(draft: Draft, name: str, theirs: dict[str, str], stage: str) -> dict[str, str]:
     if others := sorted(theirs.keys() - _COLUMNS.keys()):
-        draft.to_do.append(f"`{name}` has {', '.join(others)}. detalign trains on text only, and refuses such rows.")
+        draft.to_do.append(f"`{name}` has {', '.join(others)}. detalign reads text and images, and refuses such rows.")
     if stage == "pt":
         return {"text": theirs.get("prompt", "instruction")}
     if stage == "sft" and "history" in theirs:

@@ -5,21 +5,33 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from detalign.cli.init.conversion import common, trl_data
+from detalign.cli.init.conversion import common, trl_data, trl_on_policy
 from detalign.cli.init.conversion.draft import Draft, names, typed
 from detalign.cli.init.conversion.sources import first_row
 from detalign.common.errors import InputError
 from detalign.common.files import read_json
 
-_LEARNING_RATES = {"sft": 2e-5, "rm": 1e-4, "online_dpo": 5e-7}
+_LEARNING_RATES = {"sft": 2e-5, "rm": 1e-4, "online_dpo": 5e-7, "gkd": 2e-5}
 _ONLINE_DEFAULTS = {"max_new_tokens": 64, "temperature": 0.9, "top_p": None, "missing_eos_penalty": None}
 _PAIRED = ("dpo", "kto", "orpo", "cpo", "online_dpo")
+_WITH_A_REFERENCE = (*_PAIRED, "grpo", "rloo")
+_METHODS = dict.fromkeys(_PAIRED, "dpo") | {"rloo": "grpo", "gkd": "distill"}
+_SAMPLING = ("grpo", "rloo", "distill")
+"""These read prompts alone, and have no limit on a whole example."""
+_POLICY_LOSSES = ("grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo", "vespo", "luspo")
+_OF_PPO = {"num_ppo_epochs", "total_episodes", "kl_coef", "vf_coef", "rloo_k"}
 # Keys that only these trainers have. The first match decides.
 _SIGNS = (
     (("online_dpo",), {"reward_model_path", "missing_eos_penalty"}),
+    (("gkd",), {"lmbda", "seq_kd"}),
+    (("distill", "gkd"), {"teacher_model_name_or_path"}),
+    (("rloo",), {"normalize_advantages", "reward_clip_range"}),
+    (("grpo",), {"scale_rewards", "importance_sampling_level"}),
+    (("grpo", "rloo"), {"reward_funcs", "reward_model_name_or_path", "reward_weights", "num_generations", "epsilon"}),
     (("kto",), {"desirable_weight", "undesirable_weight"}),
     (("cpo",), {"cpo_alpha", "simpo_gamma"}),
-    (_PAIRED, {"beta", "precompute_ref_log_probs", "sync_ref_model", "label_smoothing", "rpo_alpha", "loss_weights"}),
+    (_PAIRED, {"precompute_ref_log_probs", "label_smoothing", "rpo_alpha", "loss_weights"}),
+    (_WITH_A_REFERENCE, {"beta", "sync_ref_model"}),
     (("rm",), {"center_rewards_coefficient"}),
     (("sft",), {"packing", "dataset_text_field", "assistant_only_loss", "completion_only_loss", "max_seq_length"}),
 )
@@ -31,35 +43,43 @@ _SAME_NAMES = (
 
 
 def convert(draft: Draft, trainer: str | None) -> None:
-    if draft.unread.keys() & {"num_generations", "reward_funcs", "num_ppo_epochs"}:
-        raise InputError("it is for GRPO, RLOO or PPO, which detalign does not have. `on_policy` DPO is the nearest.")
+    if draft.unread.keys() & _OF_PPO:
+        raise InputError(
+            "it is for PPO, or for the RLOO that TRL built on it, and neither converts. Start from grpo.yaml, which "
+            "`detalign init` writes, with your reward model as `judge`."
+        )
     nested = draft.take("model_init_kwargs", dict[str, Any], {})
     draft.unread |= {"model_revision" if key == "revision" else key: value for key, value in nested.items()}
     common.carry_model(draft)
     trl_data.carry(draft)
     trainer = trainer or _guess_trainer(draft)
-    draft.method = "dpo" if trainer in _PAIRED else trainer
-    _carry_lengths(draft, trainer)
+    draft.method = _METHODS.get(trainer, trainer)
+    if trainer not in _SAMPLING:
+        _carry_lengths(draft, trainer)
     _carry_template(draft)
+    _carry_launch(draft)
     if trainer == "sft":
         _carry_sft(draft)
     elif trainer == "rm":
         draft.carry("center_rewards_coefficient")
-    else:
+    elif trainer in _PAIRED:
         _carry_paired(draft, trainer)
+    else:
+        trl_on_policy.carry(draft, trainer)
     draft.carry("router_aux_loss_coef")
-    _carry_lora(draft)
+    _carry_lora(draft, trainer)
     _carry_precision(draft)
-    _carry_launch(draft)
     common.carry_training_args(draft, _LEARNING_RATES.get(trainer, 1e-6))
 
 
 def _guess_trainer(draft: Draft) -> str:
     keys, losses = draft.unread.keys(), names(typed("loss_type", draft.unread.get("loss_type", []), str | list[str]))
     possible = next((trainers for trainers, signs in _SIGNS if keys & signs), None)
-    if losses and not possible:
+    if losses and losses[0] in _POLICY_LOSSES:
+        possible = ("grpo",)
+    elif losses and not possible:
         possible = ("sft",) if "nll" in losses[0] or losses[0] == "dft" else _PAIRED
-    if possible == _PAIRED and losses in (["kto"], ["simpo"]):
+    if possible in (_PAIRED, _WITH_A_REFERENCE) and losses in (["kto"], ["simpo"]):
         possible = ("kto",) if losses == ["kto"] else ("cpo",)
     if draft.unread.get("lora_task_type") == "SEQ_CLS":
         possible = ("rm",)
@@ -83,7 +103,9 @@ def _carry_lengths(draft: Draft, trainer: str) -> None:
         draft.leave_out(key, "Nothing is truncated unless you set `max_length`.")
     else:
         draft.carry(key, 512 if trainer == "online_dpo" else 1024, to="max_length")
-    draft.carry_all("max_prompt_length", "max_completion_length")
+    draft.carry("max_prompt_length")
+    if trainer != "gkd":  # there it limits what is sampled
+        draft.carry("max_completion_length")
     theirs = "drops it" if trainer == "rm" else "cuts its end"
     draft.differences.append(
         f"An example that is too long loses its prompt's oldest turns and its answer's end. TRL {theirs}."
@@ -164,12 +186,14 @@ def _carry_cpo(draft: Draft, loss: str) -> None:
         draft.left_out["cpo_alpha"] = "`cpo` has the likelihood term at weight 1."
 
 
-def _carry_lora(draft: Draft) -> None:
+def _carry_lora(draft: Draft, trainer: str) -> None:
     if not draft.take("use_peft", bool):
         return
     draft.hp["lora"] = {}
     draft.carry_all("lora_r", "lora_alpha", "use_rslora", "use_dora")
-    common.carry_dropout(draft, 0.05, draft.method != "sft" and draft.unread.get("disable_dropout", True))
+    common.carry_dropout(
+        draft, 0.05, trainer != "sft" and draft.unread.get("disable_dropout", trainer not in _SAMPLING)
+    )
     draft.take("lora_task_type")
     if not (targets := draft.take("lora_target_modules", str | list[str])):
         draft.set_default("lora.target_modules", _pefts_targets(draft))
