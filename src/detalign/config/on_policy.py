@@ -7,6 +7,7 @@ from pydantic import NonNegativeFloat, model_validator
 from detalign.config.generation import Generation, SamplingSettings
 from detalign.config.judge import JudgeSettings
 from detalign.config.limits import AnswerCount
+from detalign.config.migration import advice
 from detalign.config.roles import JUDGING, MAY_CHANGE, PUBLIC
 from detalign.config.server import ServerSettings
 from detalign.config.tools import ToolSettings
@@ -27,6 +28,10 @@ class OnPolicy(ToolSettings, SamplingSettings):
     """Ranks the answers in training. Default: the experiment's `judge`."""
     server: Annotated[ServerSettings | None, MAY_CHANGE] = None
     """A vLLM server that samples the answers. Default: the trial's own devices do."""
+
+    @classmethod
+    def explain_unknown(cls, key: str) -> str:
+        return advice(key) or super().explain_unknown(key)
 
     @model_validator(mode="before")
     @classmethod

@@ -112,7 +112,7 @@ class SamplingMethod(Method):
         return self.generation.max_new_tokens or (self.on_policy and self.answer_limit) or super().max_new_tokens
 
     def warnings(self, searcher: Searcher) -> list[str]:
-        if not self.on_policy or searcher.name == "single" or searcher.metric in ANSWER_METRICS | JUDGE_METRICS:
+        if not self.on_policy or searcher.name == "single" or searcher.metric in self.answer_metrics:
             return []
         return [
             f"With `on_policy` each trial writes its own held-out answers, so `{searcher.metric}` does not compare "
