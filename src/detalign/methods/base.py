@@ -151,9 +151,8 @@ class Method(Hyperparameters):
     @classmethod
     def explain_unknown(cls, key: str) -> str:
         if owners := [name for name, other in METHODS.items() if key in other.model_fields]:
-            return (
-                f"It belongs to {owners[0]}, and the entrypoint is {cls.method}. Remove it, or change the entrypoint."
-            )
+            named = " and ".join(owners)
+            return f"It belongs to {named}, and the entrypoint is {cls.method}. Remove it, or change the entrypoint."
         return super().explain_unknown(key)
 
     @classmethod

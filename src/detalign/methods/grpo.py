@@ -14,7 +14,6 @@ from detalign.common.errors import suggest
 from detalign.config.metrics import LOSS, MEAN_OF, Metric, PerExampleStats
 from detalign.config.on_policy import OnPolicy
 from detalign.config.roles import PUBLIC, PUBLIC_NAME, RECIPE, UNCACHED
-from detalign.config.searcher import Searcher
 from detalign.config.sections import SWITCH
 from detalign.config.user_code import FUNCTION_NAME
 from detalign.methods.base import FrozenModel, Objective, Outputs
@@ -49,7 +48,7 @@ class Grpo(SamplingMethod):
     epsilon: Annotated[float, RECIPE] = Field(default=0.2, gt=0)
     """How far the ratio of new to old probability may move from 1 before it is clipped."""
     epsilon_high: Annotated[PositiveFloat | None, RECIPE] = None
-    """The same upwards, or for `cispo` the largest ratio. Default: `epsilon`."""
+    """The same upwards, by default `epsilon`. For `cispo` it is the largest ratio, by default 5."""
     num_iterations: Annotated[PositiveInt, RECIPE] = 1
     """Steps on each batch of answers."""
     scale_rewards: Annotated[Scaling | None, RECIPE] = None
@@ -98,7 +97,7 @@ class Grpo(SamplingMethod):
     @property
     def corrects_sampling(self) -> bool:
         """Our own sampler runs the very weights that are trained, and so needs no correction."""
-        return bool(getattr(self.on_policy, "server", None)) and self.sampling_correction != "none"
+        return bool(self.on_policy and self.on_policy.server) and self.sampling_correction != "none"
 
     @property
     def updates_per_batch(self) -> int:
@@ -157,15 +156,6 @@ class Grpo(SamplingMethod):
         sampled = sum(one.tokens for one in step if not self._is_masked(one))
         total = sampled if mean == "tokens" else self.answer_limit * len(step)
         return lambda rollout: total
-
-    def warnings(self, searcher: Searcher) -> list[str]:
-        found = super().warnings(searcher)
-        if self.grpo_loss == "cispo" and self.num_iterations > 1 and (self.epsilon_high or self.epsilon) <= 1:
-            found.append(
-                "`cispo` caps the ratio at `epsilon_high` itself, as in TRL, so below 1 nearly all tokens get the same "
-                "weight. Set `epsilon_high: 5`."
-            )
-        return found
 
     def why_never_reported(self, metric: str) -> str | None:
         if metric == "eval_loss":

@@ -124,6 +124,7 @@ CASES = {
         TWICE | {"grpo_loss": "cispo", "epsilon_high": 1.02},
         TWICE | {"loss_type": "cispo", "epsilon_high": 1.02},
     ),
+    "cispo by default": ({"grpo_loss": "cispo"}, {"loss_type": "cispo"}),
     "gspo": (TWICE | {"grpo_loss": "gspo"}, TWICE | {"loss_type": "grpo", "importance_sampling_level": "sequence"}),
     "rloo": (TWICE | {"grpo_loss": "rloo", "kl_beta": 0.5}, TWICE | {"beta": 0.5}),
     "rloo normalized": (

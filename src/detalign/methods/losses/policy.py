@@ -14,6 +14,7 @@ Mean = Literal["tokens", "answers", "limit"]
 """What a step's loss is a mean over: all its tokens, each answer's own mean, or as many tokens as there could be."""
 
 _LARGEST_LOG_RATIO = 50.0
+_CISPO_LARGEST_RATIO = 5.0
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,10 @@ def sampling_weights(old_logps: Tensor, sampling_logps: Tensor, mode: Correction
     return weights.clamp(max=most) if mode.endswith("truncate") else weights.masked_fill(weights > most, 0)
 
 
-def _high(s: ClipSettings) -> float:
-    return s.epsilon if s.epsilon_high is None else s.epsilon_high
-
-
 def _clipped(log_ratio: Tensor, answers: SampledAnswers, s: ClipSettings) -> tuple[Tensor, Tensor]:
     ratio = log_ratio.clamp(max=_LARGEST_LOG_RATIO).exp()
-    free, bound = ratio * answers.advantages, ratio.clamp(1 - s.epsilon, 1 + _high(s)) * answers.advantages
+    clipped = ratio.clamp(1 - s.epsilon, 1 + (s.epsilon_high or s.epsilon))
+    free, bound = ratio * answers.advantages, clipped * answers.advantages
     return -free.minimum(bound), bound < free
 
 
@@ -83,9 +81,8 @@ def rloo(answers: SampledAnswers, s: ClipSettings) -> tuple[Tensor, Tensor]:
 
 def cispo(answers: SampledAnswers, s: ClipSettings) -> tuple[Tensor, Tensor]:
     """arXiv 2506.13585: the ratio is capped, and every token keeps its gradient."""
-    ratio = answers.log_ratio.detach().exp()
-    capped = (ratio > _high(s)) & (answers.advantages > 0)
-    return -ratio.clamp(max=_high(s)) * answers.advantages * answers.logps, capped
+    ratio, most = answers.log_ratio.detach().exp(), s.epsilon_high or _CISPO_LARGEST_RATIO
+    return -ratio.clamp(max=most) * answers.advantages * answers.logps, (ratio > most) & (answers.advantages > 0)
 
 
 class PolicyLoss(NamedTuple):
