@@ -38,7 +38,7 @@ def test_what_yaml_and_older_transformers_write_is_understood():
         ({"training_args": {"optim": "adam_torch"}}, "Did you mean `adamw_torch`"),
         ({"training_args": {"save_only_model": True}}, "needs its optimizer to resume"),
         ({"weight_decay": 0.1}, "under `training_args`"),
-        ({"train_on": "all"}, "belongs to sft"),
+        ({"train_on": "all"}, "belongs to distill and sft"),
         ({"dpo_beta": 0}, "hyperparameters.dpo_beta: Input should be greater than 0"),
         ({"dpo_loss": "simp"}, "Did you mean `simpo`"),
         ({"simpo_gamma": 1}, "no effect on sigmoid. Remove it, or set `dpo_loss` to one of: simpo"),

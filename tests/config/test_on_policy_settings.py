@@ -25,8 +25,8 @@ def test_refusals(changes, message):
 
 
 @pytest.mark.parametrize("method", ["sft", "rm"])
-def test_it_belongs_to_dpo(method):
-    with pytest.raises(InputError, match="belongs to dpo"):
+def test_it_belongs_to_the_methods_that_sample(method):
+    with pytest.raises(InputError, match="belongs to distill, dpo and grpo"):
         parse_hyperparameters(method, VALUES)
 
 

@@ -151,7 +151,7 @@ class Method(Hyperparameters):
     @classmethod
     def explain_unknown(cls, key: str) -> str:
         if owners := [name for name, other in METHODS.items() if key in other.model_fields]:
-            named = " and ".join(owners)
+            named = " and ".join(filter(None, [", ".join(owners[:-1]), owners[-1]]))
             return f"It belongs to {named}, and the entrypoint is {cls.method}. Remove it, or change the entrypoint."
         return super().explain_unknown(key)
 
