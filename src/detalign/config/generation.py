@@ -51,6 +51,8 @@ class Sampling(SamplingSettings):
     seed: int = Field(default=0, ge=0, lt=2**63)
     max_tokens_per_batch: PositiveInt | None = None
     """The size of a batch's key-value cache, by default what fits. The answers to one prompt always share a batch."""
+    shares_starts: bool = Field(default=False, exclude=True)
+    """Computes what the prompts have in common only once. That changes the rounding, so stored answers may differ."""
 
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

@@ -143,7 +143,7 @@ class Agent:
     ) -> None:
         """Gives each answer its next turn. Those of a group have the same context."""
         firsts = [group[0] for group in groups]
-        sampling = sampling.but(max_new_tokens=max((one.room for one in firsts), default=1))
+        sampling = sampling.but(max_new_tokens=max((one.room for one in firsts), default=1), shares_starts=True)
         tools = [one.prompt.conversation.tools for one in firsts]
         found = complete(generator, [one.context for one in firsts], sampling, keys, logps, tools=tools)
         for group, sampled in zip(groups, found, strict=True):
