@@ -101,11 +101,14 @@ def _summary(rows: Iterable[dict[str, Any]]) -> str:
         counts.update(prompts=bool(row["responses"]), answers=len(row["responses"]), cut=row["finished"].count(False))
         counts.update(unscored=row.get("scores", []).count(None), scored=len(scores), ranked=len(set(scores)) > 1)
         counts.update(total=sum(scores), best=max(scores, default=0), judged=bool(scores))
+        turns = (turn for answer in row["responses"] if isinstance(answer, list) for turn in answer)
+        counts.update(calls=sum(turn["role"] == "tool" for turn in turns))
     if counts["cut"]:
         warn(f"{counts['cut']:,} answers were cut off at `--max-new-tokens`. Training does not take them as finished.")
     if counts["unscored"]:
         warn(f"The judge gave no score to {counts['unscored']:,} answers.")
-    summary = f"{counts['answers']:,} answers to {counts['prompts']:,} prompts."
+    summary = f"{counts['answers']:,} answers to {counts['prompts']:,} prompts"
+    summary += f", with {counts['calls']:,} tool calls." if counts["calls"] else "."
     if counts["scored"]:
         summary += f" Their mean score is {counts['total'] / counts['scored']:.3g}"
         if counts["answers"] > counts["prompts"]:

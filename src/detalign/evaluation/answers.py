@@ -1,17 +1,18 @@
 """Has a baseline and a model answer the same prompts with the same noise, and compares the answers."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from detalign.common.errors import DetalignError
 from detalign.common.files import hash_value
-from detalign.common.terminal import progress_bar
+from detalign.common.terminal import notice, progress_bar
 from detalign.config.generation import Sampling
 from detalign.data.identity import prefix_identity
 from detalign.data.prompts import Asked, Prompt
@@ -110,16 +111,18 @@ def baseline_answers(
 ) -> Baseline:
     """`scorer` is called only if the cache lacks them. `model_key` holds its files, stop tokens and arithmetic."""
 
-    def answer() -> tuple[list[Response], list[list[float]]]:
+    @functools.cache
+    def answer() -> Baseline:
         model = scorer()
         responses = questions.ask(model, "Answering with the baseline")
-        logps = _logps(model, questions.examples(responses), budget)
+        logps = _logps(model, examples := questions.examples(responses), budget)
         if not all(np.isfinite(values).all() for values in logps):
             raise DetalignError(f"{name} has log-probs that are not finite. Its weights are damaged, or overflow fp16.")
-        return responses, [values.tolist() for values in logps]
+        return Baseline(responses, examples, [values.tolist() for values in logps])
 
     def compute() -> list[dict[str, Any]]:
-        return [{"completion": _stored(one.completion), "logps": logps} for one, logps in zip(*answer(), strict=True)]
+        both = zip(answer().responses, answer().logps, strict=True)
+        return [{"completion": _stored(one.completion), "logps": logps} for one, logps in both]
 
     def key() -> str:
         both = zip(questions.prompts, questions.ids, strict=True)
@@ -130,11 +133,15 @@ def baseline_answers(
 
     tools = questions.agent.toolbox.settings if questions.agent else None
     if tools and tools.environment:  # a judge reads the environments themselves, which cannot be stored
-        responses, logps = answer()
-        return Baseline(responses, questions.examples(responses), logps)
+        return answer()
     entry = Entry(cache, "answers", ranks.on_rank_zero(key)[:32])
     rows = computed_once(entry, compute, {"model": name, "examples": len(questions.prompts)})
     responses = questions.restored([row["completion"] for row in rows])
+    if questions.agent and not answer.cache_info().currsize:
+        stored = [(one.prompt, cast(ToolCompletion, one.completion)) for one in responses]
+        if not questions.agent.results_still_hold(stored):
+            notice("The tools now give other results than in the baseline's stored answers, so it answers again.")
+            return answer()
     return Baseline(responses, questions.examples(responses), [row["logps"] for row in rows])
 
 
@@ -209,6 +216,11 @@ def judged_answer(completion: Completion, score: float | None, parts: dict[str, 
         tool_calls=None if counts is None else counts["call"],
         tool_failures=None if counts is None else counts["failure"],
     )
+
+
+def expects_tool_use(judge: Judge) -> bool:
+    """Where there are tools, a function may read calls and environments, which labelled pairs do not have."""
+    return any(part.kind == "function" for part in judge.parts)
 
 
 def judge_notes(judge: Judge | None, trained_with: dict[str, Any]) -> list[str]:

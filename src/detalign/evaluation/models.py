@@ -16,7 +16,15 @@ from detalign.data.images.processor import processor_of, set_processor
 from detalign.data.prompts import Asked, Prompt, SkippedRow, read_prompts
 from detalign.data.read.locate import locate
 from detalign.data.scoring import pairs_at
-from detalign.evaluation.answers import Questions, baseline_answers, compare, judge_notes, judged_answer, model_answers
+from detalign.evaluation.answers import (
+    Questions,
+    baseline_answers,
+    compare,
+    expects_tool_use,
+    judge_notes,
+    judged_answer,
+    model_answers,
+)
 from detalign.evaluation.comparison import answer_estimates
 from detalign.evaluation.conditions import Accuracy, Conditions, left_out_sentence
 from detalign.evaluation.intervals import Estimate
@@ -253,7 +261,7 @@ class _OnPrompts:
         agreed = None
         if judge:
             judge.prepare(baseline.responses)
-        if judge and not self._toolbox:  # the file's pairs were not written with the tools
+        if judge and not (self._toolbox and expects_tool_use(judge)):
             prompts = [one.prompt for one in self._asked]
             agreed = agreement(judge, self._history, prompts, [self._part], base.encoder, base.tokenizer, cache)
 

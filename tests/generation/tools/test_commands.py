@@ -78,20 +78,24 @@ def test_a_changed_judge_scores_again_without_the_tools_and_changed_tools_are_re
         detalign.generate(models[0], data=given.data, environment=f"{given.file}:Restless", answers=2)
 
 
-def test_eval_gives_both_models_the_tools_and_keeps_the_baselines_answers_until_the_tools_change(models, given):
+def test_eval_gives_both_models_the_tools_and_keeps_the_baselines_answers_while_they_hold(
+    models, given, monkeypatch, capfd
+):
     def evaluated():
         found = detalign.evaluate(models[1], given.data, baseline=models[0], answers=2, **given.options)
-        return found.as_json(), len(noted(given.file, "calls")), noted(given.file, "seen")
+        return found.as_json(), noted(given.file, "seen"), "Answering with the baseline" in capfd.readouterr().err
 
-    given.file.write_text(given.file.read_text().replace("    assert len(CALLS)", "    # "))
-    first, calls, seen = evaluated()
+    given.file.write_text(given.file.read_text().replace("2 * number", "int(os.environ['FACTOR']) * number"))
+    monkeypatch.setenv("FACTOR", "2")
+    first, seen, sampled = evaluated()
     assert first["baseline"]["metrics"]["eval_tool_calls"] > 0 < first["models"][0]["metrics"]["eval_tool_calls"]
-    assert first["models"][0]["metrics"]["eval_kl"] > 0
-    again, fewer, seen_again = evaluated()
-    assert again == first and seen_again == seen and 0 < fewer < calls
-    given.file.write_text(given.file.read_text().replace("2 * number", "3 * number"))
-    of_baseline = evaluated()[2][0]["completions"]
-    assert any({"role": "tool", "name": "double", "content": "12"} in answer for answer in of_baseline)
+    assert first["models"][0]["metrics"]["eval_kl"] > 0 and sampled
+    assert evaluated() == (first, seen, False)
+    monkeypatch.setenv("FACTOR", "3")
+    _, (of_baseline, *_), sampled = evaluated()
+    assert sampled and any(
+        {"role": "tool", "name": "double", "content": "12"} in one for one in of_baseline["completions"]
+    )
 
 
 def test_an_environments_own_reward_judges_and_a_model_ties_with_itself(models, given):

@@ -134,6 +134,19 @@ class Agent:
                 self._go_on(one, self._continuation(one, results))
         return prompt, ToolCompletion.of(one.turns)
 
+    def results_still_hold(self, answers: Sequence[Answered]) -> bool:
+        """Runs the calls of stored answers again. A tool's data may have changed, or its server have been down."""
+        self.toolbox.begin([prompt for prompt, _ in answers], [0] * len(answers))
+        for number in range(max(len(answer.turns) for _, answer in answers)):
+            turns = {at: answer.turns[number] for at, (_, answer) in enumerate(answers) if number < len(answer.turns)}
+            calls = {
+                at: turn.answer.tool_calls for at, turn in turns.items() if turn.answer.tool_calls and turn.results
+            }
+            for at, results in self.toolbox.call(calls).items():
+                if not all(map(_is_same, turns[at].results, results)):
+                    return False
+        return True
+
     def _sample_each(self, generator: Generator, answers: list[_Unfinished], sampling: Sampling, logps: bool) -> None:
         keys = [key_of(one.key, len(one.turns)) for one in answers]
         self._sample(generator, [[one] for one in answers], sampling.but(answers=1), keys, logps)
@@ -206,6 +219,11 @@ class Agent:
                 result = ToolResult(result.name, text.decode(ids[:share]) + _CUT, [*result.events, "truncation"])
             shortened.append(result)
         return shortened
+
+
+def _is_same(stored: ToolResult, now: ToolResult) -> bool:
+    is_cut = "truncation" in stored.events
+    return now.content.startswith(stored.content.removesuffix(_CUT)) if is_cut else now.content == stored.content
 
 
 def _observing(prompt: Prompt, observation: str) -> Prompt:

@@ -65,7 +65,7 @@ class Toolbox:
         self._functions = list(map(load_function, settings.tools))
         factory = load_object(settings.environment) if settings.environment else None
         self._factories = dict(factory) if isinstance(factory, Mapping) else {None: factory} if factory else {}
-        probes = {name: self._build(name) for name in self._factories}
+        probes = {name: self._build(name, InputError) for name in self._factories}
         tools = {name: self._tools_of(probe) for name, probe in (probes or {None: None}).items()}
         for name, probe in probes.items():
             self._idle[name].append(probe)
@@ -76,11 +76,10 @@ class Toolbox:
         has_reward = any(hasattr(type(probe), GET_REWARD) for probe in probes.values())
         return {name: _schemas(own) for name, own in tools.items()}, has_reward
 
-    def _build(self, name: str | None) -> Any:
+    def _build(self, name: str | None, kind: type[DetalignError] = DetalignError) -> Any:
         try:
             instance = self._factories[name]()
         except (Exception, SystemExit) as error:
-            kind = DetalignError if self._sessions else InputError
             raise kind(f"Cannot build the environment {self.settings.environment}: {describe_error(error)}") from None
         if not callable(getattr(instance, "reset", None)):
             raise InputError(f"The environment {self.settings.environment} has no `reset`. Add that method.")

@@ -16,7 +16,15 @@ from detalign.data.tokenize.encoding import Encoder, Recipe
 from detalign.data.tokenize.truncation import UNLIMITED, Limits
 from detalign.data.training_prompts import held_out_prompts
 from detalign.evaluation import comparison
-from detalign.evaluation.answers import Baseline, Questions, baseline_answers, compare, judge_notes, model_answers
+from detalign.evaluation.answers import (
+    Baseline,
+    Questions,
+    baseline_answers,
+    compare,
+    expects_tool_use,
+    judge_notes,
+    model_answers,
+)
 from detalign.evaluation.comparison import Comparison
 from detalign.evaluation.conditions import Accuracy, left_out_sentence
 from detalign.evaluation.judge_checks import JudgeHistory, UnseenPrompts, agreement
@@ -95,6 +103,8 @@ def _held_out(hp: Method, inputs: Inputs, unseen: UnseenPrompts) -> list[Prompt]
 
 def _agreement(hp: Method, judge: Judge, asked: JudgedPrompts) -> Accuracy | None:
     """On the pairs of the judged prompts. Where those have none, a judge that reads no columns gets the held-out."""
+    if asked.questions.agent and expects_tool_use(judge):
+        return None
     inputs = asked.inputs
     limits = Limits(model_limit(inputs.config))
     encoder = Encoder(inputs.tokenizer, Recipe("paired", limits, day=asked.day))
