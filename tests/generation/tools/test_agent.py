@@ -92,12 +92,11 @@ def trained(answer):
     return [token for branch in answer.branches(None)[1] for token in branch.ids[branch.weights > 0].tolist()]
 
 
+CAUSAL = [name for name in NAMES if "_training" not in name and "diffusion" not in name]
 QUICK = ("qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "gptoss", "glm4moe", "gemma4")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in NAMES if "_training" not in n]
-)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in CAUSAL])
 def test_each_turn_follows_what_a_server_would_send_or_the_template_is_refused(name):
     try:
         agent = agent_for(name)

@@ -46,7 +46,8 @@ def test_the_answer_file_trains_as_it_is_on_the_assistants_turns(models, given):
     assert rows[1]["prompt"] == [{"role": "user", "content": "Go 1. Stop at 1."}]
     assert [tool["function"]["name"] for tool in rows[1]["tools"]] == ["double", "step"]
     (seen,) = noted(given.file, "seen")
-    assert [answer for row in rows for answer in row["responses"]] == seen["completions"]
+    answers = [answer for row in rows for answer in row["responses"]]
+    assert {answer[-1].pop("loss_weight", None) for answer in answers} == {0, None} and answers == seen["completions"]
     steps = [sum(message.get("name") == "step" for message in answer) for answer in seen["completions"]]
     own = [len(answer) + sum(ids) % 3 for answer, ids in zip(seen["completions"], seen["ids"], strict=True)]
     assert seen["counts"] == steps and any(steps)

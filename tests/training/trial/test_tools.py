@@ -1,6 +1,7 @@
 """Training on answers with tool calls. TRL's trainer gets the turns that ours sampled, and runs the tools itself."""
 
 import runpy
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,22 +12,24 @@ from transformers import AutoTokenizer
 
 from detalign.common.errors import InputError
 from detalign.data.tokenize.tokenizer import CHATML
+from detalign.runtime.storage.run_folder import TrialFolder
 from tests.support.data import trl_template, user
 from tests.support.oracle import trl_on_rollouts
 from tests.support.plain import (
     BETA,
     RATE,
-    assert_same_run,
     assert_same_update,
     logged,
     open_plainly,
     rewind,
+    settings,
     token_logps,
     train,
     train_here,
-    train_twice,
+    trained_weights,
     write_rows,
 )
+from tests.support.runs import run_experiment
 from tests.support.tools import noted, save_calling_model, write_code
 
 ZERO3 = {"deepspeed": str(Path(__file__).parents[3] / "deepspeed_configs/zero3.json")}
@@ -179,13 +182,24 @@ def test_a_resume_is_exact_with_validation_and_changed_tools_are_refused(given):
         "max_steps": 6,
         "save_strategy": "steps",
         "save_steps": 3,
+        "save_total_limit": 9,
     }
-    trial, unbroken = train_twice(given.folder, "grpo", given, arguments, num_iterations=2, **own)
-    for rows in (one.read_metrics() for one in (trial, unbroken)):
-        assert rows[-1]["eval_tool_calls"] > 0 > rows[-1]["eval_score"]
-    assert_same_run(trial, unbroken)
+    hparams = settings(given.model, given.data, arguments, num_iterations=2, **own)
+    searcher = {"name": "single", "metric": "eval_win_rate", "smaller_is_better": False}
+
+    def run():
+        return run_experiment(given.folder / "run", hparams, "grpo", searcher=searcher).trial(1)
+
+    unbroken = TrialFolder(shutil.copytree((trial := run()).path, given.folder / "unbroken"))
+    assert (last := logged(unbroken, "validation")[-1])["eval_tool_calls"] > 0 > last["eval_score"]
+    rewind(trial, 3)
+    saved = trial.checkpoint(3).stat().st_mtime_ns
+    run()
+    assert trial.checkpoint(3).stat().st_mtime_ns == saved
+    torch.testing.assert_close(trained_weights(trial), trained_weights(unbroken), rtol=0, atol=0)
+    assert logged(trial, "validation") == logged(unbroken, "validation")
 
     rewind(trial, 3)
     given.file.write_text(given.file.read_text().replace("2 * number", "3 * number"))
     with pytest.raises(InputError, match=r"the code of the tool .*double.* changed"):
-        train(given.folder / "run", "grpo", given, arguments, num_iterations=2, **own)
+        run()

@@ -17,7 +17,7 @@ from detalign.generation.tools.history import turns_of
 def stored_answers(answers: Sequence[Completion], asked: Conversation, encoder: Encoder, tokenizer: Any) -> list[Any]:
     """Texts, or messages if any answer has parts. With tools, each is a list of messages."""
     if with_tools := [answer for answer in answers if isinstance(answer, ToolCompletion)]:
-        return [list(map(_message, _turns(answer, asked, encoder, tokenizer))) for answer in with_tools]
+        return [_messages(answer, asked, encoder, tokenizer) for answer in with_tools]
     turns = [_turn(answer, asked, encoder, tokenizer) for answer in answers]
     if not any(turn.extra for turn in turns):
         return [turn.text for turn in turns]
@@ -29,14 +29,17 @@ def _message(turn: Turn) -> dict[str, Any]:
 
 
 def _as_turn(message: dict[str, Any]) -> Turn:
-    extra = {key: value for key, value in message.items() if key not in ("role", "content")}
+    extra = {key: value for key, value in message.items() if key not in ("role", "content", "loss_weight")}
     return Turn(message.get("role", "assistant"), message["content"], extra)
 
 
-def _turns(answer: ToolCompletion, asked: Conversation, encoder: Encoder, tokenizer: Any) -> list[Turn]:
+def _messages(answer: ToolCompletion, asked: Conversation, encoder: Encoder, tokenizer: Any) -> list[dict[str, Any]]:
     earlier = [turn for one in answer.turns[:-1] for turn in turns_of(encoder.template, one.answer, one.results)]
     so_far = replace(asked, prompt=asked.prompt + earlier)
-    return [*earlier, _turn(answer.turns[-1].answer, so_far, encoder, tokenizer)]
+    last = _turn(answer.turns[-1].answer, so_far, encoder, tokenizer)
+    # An agent may have nothing to say once its calls are done. Training would drop the whole answer as blank.
+    untrained = {"loss_weight": 0} if earlier and last.is_blank and not last.extra else {}
+    return [*map(_message, earlier), _message(last) | untrained]
 
 
 def stored_turns(
