@@ -1,5 +1,6 @@
 """Encoding a source's rows, with an account of what was not read, and messages that name their file and line."""
 
+import contextlib
 import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -52,8 +53,11 @@ def source_layout(part: Part, kind: RowKind) -> SourceLayout:
     if wrapped and (nested := find_layout(wrapped[0], part.source.columns)) and nested.name != "plain text":
         raise InputError(f"{part.name}: its rows are inside `{inner[0]}`. Save that list as the whole file.")
     found = listing(dict.fromkeys(key for row in rows for key in row))
-    advice = suggestion(rows, part.source, kind)[1]
-    raise InputError(f"{part.name}: its layout is not known. The columns found are: {found}.\n{advice}")
+    advice, sampled = suggestion(rows, part.source, kind)[1], ""
+    with contextlib.suppress(BrokenRow, UnknownLayout, InputError):
+        SourceLayout(part.source, head, "prompts")
+        sampled = "\nIf it has only prompts, DPO, GRPO and distillation can sample the answers: set `on_policy: {}`."
+    raise InputError(f"{part.name}: its layout is not known. The columns found are: {found}.\n{advice}{sampled}")
 
 
 class RowEncoder(Protocol):
