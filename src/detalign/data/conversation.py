@@ -1,5 +1,6 @@
 """The one type that every layout becomes."""
 
+import itertools
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -46,19 +47,20 @@ class Turn:
     finished: bool = True
     """An answer that was cut off gets no end of turn."""
 
+    is_text = True
+    """Whether its content is one text. It is no field, since it follows from `parts`."""
+
     def __post_init__(self) -> None:
-        object.__setattr__(self, "parts", (self.parts,) if isinstance(self.parts, str) else _joined(self.parts))
+        parts = (self.parts,) if isinstance(self.parts, str) else _joined(self.parts)
+        object.__setattr__(self, "parts", parts)
+        if len(parts) > 1 or not isinstance(parts[0], str):
+            object.__setattr__(self, "is_text", False)
 
     @property
     def text(self) -> str:
         """To read and to search. What compares turns or changes a prompt goes by `parts`."""
-        if len(parts := self.parts) == 1 and isinstance(parts[0], str):
-            return parts[0]
-        return "".join(part for part in parts if isinstance(part, str))
-
-    @property
-    def is_text(self) -> bool:
-        return len(self.parts) == 1 and isinstance(self.parts[0], str)
+        parts: Sequence[Any] = self.parts
+        return parts[0] if self.is_text else "".join(part for part in parts if isinstance(part, str))
 
     @property
     def images(self) -> list[Image]:
@@ -84,7 +86,7 @@ def paragraphs(turns: Iterable[Turn]) -> list[ContentPart]:
 
 
 def images_of_turns(turns: Iterable[Turn]) -> list[Image]:
-    return [part for turn in turns for part in turn.parts if isinstance(part, Image)]
+    return [image for turn in turns if not turn.is_text for image in turn.images]
 
 
 def _joined(parts: Sequence[ContentPart]) -> tuple[ContentPart, ...]:
@@ -122,7 +124,7 @@ class Conversation:
 
     @property
     def images(self) -> list[Image]:
-        return [image for turns in (self.prompt, *self.answers) for image in images_of_turns(turns)]
+        return images_of_turns(itertools.chain(self.prompt, *self.answers))
 
 
 def common_length(*sequences: Any) -> int:

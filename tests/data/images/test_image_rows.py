@@ -16,6 +16,7 @@ import pytest
 from detalign.common.errors import InputError
 from detalign.config.sections import Source
 from detalign.data.images.ids import has_images
+from detalign.data.read.part import Part
 from detalign.data.report.display import show_examples
 from detalign.data.report.dump import write_dump
 from detalign.data.splits.set_aside import set_aside
@@ -268,6 +269,18 @@ def test_an_address_is_fetched_once_if_the_source_asks(tmp_path):
                 read_seeing(tmp_path, [pair(f"{site}/9.png")], source=fetch)
         finally:
             server.shutdown()
+
+
+def test_a_hub_dataset_reaches_its_own_files_and_none_of_this_machine(tmp_path):
+    import fsspec
+
+    fsspec.filesystem("memory").pipe("org/set@commit/images/1.png", B)
+    file = "memory://org/set@commit/data/rows.jsonl"
+    [find] = Part("org/set", (file,), Source(path="org/set"), cache=tmp_path).image_finders
+    assert find("../images/1.png").read() == B
+    for path in (str(tmp_path / "0.png"), "../../other/0.png"):
+        with pytest.raises(InputError, match="is outside"):
+            find(path)
 
 
 def test_many_rows_are_tokenized_by_several_workers(tmp_path, monkeypatch):

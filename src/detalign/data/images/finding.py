@@ -84,8 +84,8 @@ class ImageFinder:
         whole = Path(os.path.normpath(Path(start, path.replace("\\", "/"))))
         if not whole.is_relative_to(self.top.rpartition("://")[2]):
             raise BadImage(
-                f"the image {_shown(path)} is outside {self.top}. Make its path absolute, or set `image_root` "
-                "(`--image-root` in a command) to a folder that holds all images, and start the paths there."
+                f"the image {_shown(path)} is outside {self.top}. Set `image_root` (`--image-root` in a command) to a "
+                "folder that holds all images, and start the paths there."
             )
         if is_remote:
             return self._downloaded(f"{scheme}://{whole}")

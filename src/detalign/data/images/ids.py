@@ -75,7 +75,7 @@ class _IdsWithImages(np.ndarray):
 
 def with_images(ids: Ids, images: Iterable[TokenizedImage]) -> Ids:
     """For ids in which the codes of these images already stand."""
-    if not (distinct := tuple(dict.fromkeys(images))):
+    if not (distinct := tuple(dict.fromkeys(images)) if images else ()):
         return ids
     carrying = ids.view(_IdsWithImages)
     carrying.images = distinct

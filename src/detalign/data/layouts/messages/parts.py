@@ -6,7 +6,7 @@ from typing import Any
 
 from detalign.data.conversation import BrokenRow, ContentPart, ImageSlot, Turn, UnreadKeys
 from detalign.data.layouts.notation import decoded
-from detalign.data.layouts.values import IMAGES, REFUSED_MEDIA, as_text, is_empty, is_null, listed, refuse_media
+from detalign.data.layouts.values import IMAGES, REFUSED_MEDIA, as_text, image_values, is_null, listed, refuse_media
 
 # By a part's `type` or, without one, by its key; in lower case and without underscores.
 _KINDS = {
@@ -42,7 +42,7 @@ def image_key(part: dict[str, Any]) -> str | None:
     """The key under which a part holds or names an image of its own."""
     if "type" in part:
         is_image = _kind(part["type"]) == "image"
-        return next((key for key in _IMAGE_KEYS if is_image and not is_empty(part.get(key))), None)
+        return next((key for key in _IMAGE_KEYS if is_image and image_values(part.get(key))), None)
     for key, value in part.items() if len(part) == 1 else ():
         about = value.get("mimeType", value.get("mime_type")) if isinstance(value, dict) else None
         if _kind(key) == "image" or (_kind(key) == "media" and str(about).startswith("image/")):
