@@ -126,7 +126,7 @@ class _ChunkedHead(torch.autograd.Function):
         for number, rows in enumerate(_chunks(len(targets), matrix, head)):
             dtype = hidden.dtype if direction is not None or number < kept else None
             values[:, rows], to_logits = _read_chunk(project(hidden[rows]), targets, rows, head, dtype)
-            if direction is not None:
+            if direction is not None and to_logits is not None:
                 direction[rows] = to_logits @ matrix
             else:
                 ctx.kept[number] = to_logits

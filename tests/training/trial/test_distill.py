@@ -137,6 +137,19 @@ def in_nf4(folder):
     return model.train().requires_grad_(False)  # in evaluation mode, a CPU may get a kernel that rounds
 
 
+def test_a_teacher_that_was_published_quantized_runs_as_it_is(material, teacher, tmp_path):
+    given, quantized = material("sft"), in_nf4(teacher("quantizable"))
+    for part in (quantized, small_tokenizer()):
+        part.save_pretrained(tmp_path / "teacher")
+    trial = train_here(tmp_path / "trial", "distill", given, teacher=str(tmp_path / "teacher"))
+    assert_as_plainly(trial, given, quantized)
+
+
+def test_a_refusal_of_the_teachers_layout_names_the_teacher(material, teacher, tmp_path):
+    with pytest.raises(InputError, match="`teacher`: The packed layout cannot be used"):
+        train_here(tmp_path, "distill", material("sft"), teacher=teacher("cannot be packed"), packing=True)
+
+
 @pytest.mark.parametrize(
     ("split", "kind", "others"),
     [
@@ -152,6 +165,7 @@ def in_nf4(folder):
             ("sp", "wider", {}),
             ("pp", "wider", {}),
             ("pp", "cannot be packed", {}),
+            ("pp", "quantizable", {"teacher_quantization": "nf4"}),
         ]
     ],
     ids=str,

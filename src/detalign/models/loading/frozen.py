@@ -1,5 +1,7 @@
 """Opens a trial's reference or teacher, and refuses one that cannot read the policy's tokens. It reads no weights."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +17,24 @@ from detalign.runtime.distributed import ranks
 from detalign.runtime.sources import resolve
 
 
+@contextlib.contextmanager
+def naming_its_setting(wanted: FrozenModel) -> Iterator[None]:
+    """So that a refusal of this model is not taken for one of the policy."""
+    try:
+        yield
+    except InputError as error:
+        if not wanted.name:
+            raise
+        raise InputError(f"`{wanted.setting}`: {error}") from None
+
+
 def open_frozen(wanted: FrozenModel, hp: Hyperparameters, start: Opened, need_weights: bool = True) -> Opened:
     """It reads the policy's tokens, and so gets the policy's tokenizer. All ranks must call it."""
     if not (name := wanted.name):
         return start
-    source = ranks.local_rank_zero_first(lambda: resolve(name, hp.cache, need_weights=need_weights, pins=hp.pins))
-    opened = open_model(source, start.trust_remote_code, how_to_trust=start.how_to_trust)
+    with naming_its_setting(wanted):
+        source = ranks.local_rank_zero_first(lambda: resolve(name, hp.cache, need_weights=need_weights, pins=hp.pins))
+        opened = open_model(source, start.trust_remote_code, how_to_trust=start.how_to_trust)
     if opened.is_reward_model:
         raise InputError(f"`{wanted.setting}`: {name} is a reward model. Name a causal language model.")
     ours = start.tokenizer.get_vocab()

@@ -11,6 +11,7 @@ from detalign.methods.base import FrozenModel
 from detalign.methods.records import Examples
 from detalign.models.forward import transformer_of
 from detalign.models.loading.factory import ModelFactory
+from detalign.models.loading.frozen import naming_its_setting
 from detalign.models.loading.inference import InferenceModel
 from detalign.models.scorer import Scorer
 from detalign.runtime.distributed import ranks
@@ -62,9 +63,10 @@ class FrozenProvider:
         policy, copy = factory.policy_and_frozen_copy() if twin else (factory.policy(resumed), None)
         for role in live:
             sync, weights = wanted[role].sync, copy if role == twin else None
-            if weights is None:
-                weights = factory.frozen_start(resumed) if sync else self.models[role].load()
-            scorer = self.models[role].scorer_of(weights)
+            with naming_its_setting(wanted[role]):
+                if weights is None:
+                    weights = factory.frozen_start(resumed) if sync else self.models[role].load()
+                scorer = self.models[role].scorer_of(weights)
             if divergence := wanted[role].divergence:
                 opened, rows = self.models[role].opened, transformer_of(policy).config.get_text_config().vocab_size
                 found[role] = FrozenScores("live", None, None, teacher=Teacher(scorer, opened, divergence, rows))

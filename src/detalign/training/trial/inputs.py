@@ -15,7 +15,7 @@ from detalign.generation.judges.reward_model import HOW_TO_TRUST, cannot_load
 from detalign.methods import Method
 from detalign.methods.base import FrozenModel
 from detalign.methods.records import Examples, ExampleStream
-from detalign.models.loading.frozen import is_published_quantized, open_frozen, teacher_quantization
+from detalign.models.loading.frozen import is_published_quantized, naming_its_setting, open_frozen, teacher_quantization
 from detalign.models.loading.opening import Opened, open_for_trial, read_config
 from detalign.models.loading.unlearnt import has_unlearnt_tokens
 from detalign.models.memory.report import Fit, estimate_fit
@@ -123,12 +123,10 @@ def read_inputs(
     _check_split(start, settings, placement)
     _check_router(hp, settings, config)
     frozen = {role: open_frozen(wanted, hp, start, need_weights) for role, wanted in hp.frozen_models.items()}
-    named = {wanted.setting: frozen[role] for role, wanted in hp.frozen_models.items() if wanted.name}
-    for key, opened in named.items():
-        try:
-            _check_split(opened, settings, placement)
-        except InputError as error:
-            raise InputError(f"`{key}`: {error}") from None
+    for role, wanted in hp.frozen_models.items():
+        if wanted.name:
+            with naming_its_setting(wanted):
+                _check_split(frozen[role], settings, placement)
     limit = model_limit(config)
     prepared = ranks.local_rank_zero_first(lambda: prepare(hp, tokenizer, limit, day, resumed))
     if len(set(ranks.gather((prepared.train.fingerprint, prepared.eval.fingerprint)))) > 1:
@@ -146,10 +144,10 @@ def read_inputs(
             train = ranks.local_rank_zero_first(lambda: training_prompts(splits, "train", tokenizer, hp.cache))
         seed = settings.data_seed if hp.shuffle else None
         steps = EpochSteps(train, settings.step_size, seed, settings.dataloader_drop_last)
-    special = hp.chat_tokens.special_tokens if hp.chat_tokens else []
+    named = hp.chat_tokens.special_tokens if hp.chat_tokens else []
     learns_tokens = bool(hp.lora) and has_unlearnt_tokens(
         start,
-        special,
+        named,
         (example for step in steps.steps_after(0, None) for example in step.examples),
         read_weights=need_weights or not start.source.revision,
     )
