@@ -19,7 +19,7 @@ from pydantic.fields import FieldInfo
 
 from checkpoints_util.cli import app as detalign_ckpt
 from detalign.cli.main import app as detalign
-from detalign.config.answer_metrics import AGREEMENT, ANSWER_METRICS, JUDGE_METRICS, PART_SCORE
+from detalign.config.answer_metrics import AGREEMENT, ANSWER_METRICS, JUDGE_METRICS, PART_SCORE, TOOL_METRICS
 from detalign.config.base import Section, sections_in
 from detalign.config.hyperparameters import Hyperparameters
 from detalign.config.judge import JudgeSettings, WeightedJudgeSettings
@@ -49,6 +49,9 @@ ON_POLICY_METRICS = {
     "stop_rate": "The share that end their turn.",
     "skipped_rate": "The share of prompts that gave nothing to train on.",
     "skipped_prompts": "Their count since the start.",
+    "tools/turns": "With tools, the assistant's turns in an answer.",
+    "tools/call_frequency": "The tool calls in an answer, as in TRL.",
+    "tools/EVENT_frequency": "The share of calls with a `failure`, `timeout`, `malformed`, `truncation` or `print`.",
 }
 # Each metric that a method or a judge declares needs an entry.
 MEANINGS = {
@@ -72,6 +75,8 @@ MEANINGS = {
     "eval_answer_tokens": "The answers' mean length.",
     "eval_stop_rate": "The share that end their turn.",
     "eval_repeat_rate": "The share that loop: half their 4-grams are repeats, or a few tokens keep recurring.",
+    "eval_tool_calls": "The tool calls in an answer.",
+    "eval_tool_failures": "Those of them that failed.",
     "eval_unchanged": "1 if the model is flagged as unchanged.",
     "eval_degenerate": "1 if it is flagged as degenerate.",
     "eval_win_rate": "The share of prompts on which the answer beats the starting model's. A tie counts half.",
@@ -255,6 +260,7 @@ def metrics() -> Iterator[str]:
     yield "It reports the loss, rewards and log-probs with the prefix `eval_`, the step as `batches`, and these:"
     yield metric_entries({f"eval_{metric.name}": metric.better for metric in declared if not metric.in_training})
     yield from ("From the model's own answers:", metric_entries(ANSWER_METRICS))
+    yield from ("With tools:", metric_entries(TOOL_METRICS))
     yield from ("With a judge:", metric_entries(JUDGE_METRICS | {f"{PART_SCORE}NAME": None, AGREEMENT: None}))
 
 
