@@ -64,7 +64,7 @@ def on_policy_parts(
     if judge:
         judge.keep_loaded()
     budget = hp.generation.max_tokens_per_batch
-    sampling = hp.on_policy.sampling(hp.answer_limit, budget)
+    sampling = hp.on_policy.sampling(hp.answer_limit, budget).but(shares_starts=True)
     generator: Generator = Sampler(runner.scorer, inputs.tokenizer, inputs.max_length)
     if hp.on_policy.server:
         generator = open_server(setup, policy, runner.scorer, state, trial.key, sampling)
