@@ -113,7 +113,7 @@ class Hyperparameters(PinnableSection):
 
     @classmethod
     def explain_unknown(cls, key: str) -> str:
-        if hint := advice(key):
+        if hint := advice(key, cls.method):
             return hint
         if key in known_types() or f"training_args.{key}" in SPELLINGS:
             return "Move it under `training_args`."
@@ -122,12 +122,12 @@ class Hyperparameters(PinnableSection):
     @model_validator(mode="before")
     @classmethod
     def _in_our_names(cls, given: Any) -> Any:
-        return translate(given) if isinstance(given, dict) else given
+        return translate(given, "train_on" in cls.model_fields) if isinstance(given, dict) else given
 
     @field_validator("training_args")
     @classmethod
     def _training_args(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return check_training_args(given)
+        return check_training_args(given, cls.method)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
