@@ -12,9 +12,10 @@ import detalign
 from detalign.cli.main import app
 from detalign.common.errors import InputError
 from detalign.data.tokenize.tokenizer import CHATML
+from detalign.generation.generator import SampledTokens
 from tests.support.data import prepared, trained, trl_template, write_rows
 from tests.support.models import tiny_model
-from tests.support.tools import noted, save_calling_model, write_code
+from tests.support.tools import noted, save_calling_model, write_code, written_call
 
 
 @pytest.fixture(scope="module")
@@ -122,3 +123,26 @@ def test_a_reward_model_reads_every_turn(models, given, tmp_path, template):
         messages = [{"role": "assistant", "content": text + last["content"]}]
     ids = tokenizer.apply_chat_template(row["prompt"] + messages, tools=row["tools"], return_dict=False)
     assert score == pytest.approx(model(torch.tensor([ids])).logits.item(), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_later_turns_still_see_the_prompts_image(given, tmp_path, monkeypatch):
+    from detalign.data.images.ids import images_in
+    from detalign.generation.sampler import Sampler
+    from tests.support.vision import random_image, save_seeing_model
+
+    folder = save_seeing_model(tmp_path / "model", "Qwen3-VL")
+    (folder / "chat_template.jinja").write_text(trl_template("qwen3_vl"))
+    tokenizer, sample, shown = AutoTokenizer.from_pretrained(folder), Sampler.sample, []
+
+    def calling(self, prompts, sampling, *others):
+        shown.append(len(images_in(prompts[0])))
+        sample(self, prompts, sampling.but(max_new_tokens=1), *others)
+        return [[SampledTokens(tokenizer.encode(written_call("double", number=4) + "<|im_end|>"))]]
+
+    monkeypatch.setattr(Sampler, "sample", calling)
+    random_image(0).save(tmp_path / "a.png")
+    data = [{"prompt": "Look.", "image": str(tmp_path / "a.png"), "target": 1}]
+    options = given.options | {"max_turns": 2, "environment": f"{given.file}:Counter"}
+    (row,) = detalign.generate(folder, data=data, **options)
+    assert shown == [1, 1] and row["responses"][0][1]["content"] == "8" and row["images"]

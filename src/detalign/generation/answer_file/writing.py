@@ -178,7 +178,8 @@ class AnswerFile:
     ) -> Iterator[list[dict[str, Any]]]:
         """The output's rows, a few batches at a time."""
         tokenizer, remaining = self._opened.tokenizer, self._asked(done)
-        size = self._rows_a_save("cuda" if self.server else local_device().type)
+        device = "cuda" if self.server else local_device().type
+        size = self._rows_a_save("cpu" if self.tools.environment else device)  # each answer holds an environment
         while chunk := list(itertools.islice(remaining, size)):
             # Keyed by the row's number, so that a prompt that is repeated gets other answers.
             usable = {number: asked for number, asked in enumerate(chunk, done) if isinstance(asked, Asked)}
