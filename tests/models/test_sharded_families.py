@@ -66,6 +66,14 @@ def test_a_dpo_update_equals_plain_pytorch(tmp_path, family, sharding):
     assert_same_update(open_published(trial.model), expected, start)
 
 
+def test_tensor_parallelism_counts_each_micro_batch_once_in_the_norms_of_heads(tmp_path):
+    given = saved(tmp_path, "Qwen3")
+    args = SHARDINGS["tp"] | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
+    trial = train(tmp_path / "run", "dpo", given, args, slots=2)
+    expected, _ = train_plainly("dpo", given.model, given.rows, step_size=4)
+    assert_same_update(open_published(trial.model), expected, open_published(given.model))
+
+
 def test_fsdp2_updates_tied_embeddings_whose_rows_the_ranks_do_not_divide(tmp_path):
     given = saved(tmp_path, "Llama 3", vocab_size=301)
     for row in given.rows:  # tokens of the second rank's shard, which is the padded one

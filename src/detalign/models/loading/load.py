@@ -70,8 +70,24 @@ def load_base(
     if opened.tokenizer.pad_token_id is not None:  # a reward model finds the end of a padded row by it
         model.config.get_text_config().pad_token_id = opened.tokenizer.pad_token_id
     keep_training_kernels(model)
+    if placement.split.tp > 1:
+        _sum_each_gradient_once(model, placement.split.tp)
     private_api.hide_tensor_parallelism(model)
     return model
+
+
+def _sum_each_gradient_once(model: Any, tp: int) -> None:
+    """For weights such as Qwen3's `q_norm`, whose whole gradient transformers sums over the ranks after each backward
+    pass. What earlier micro-batches left there is a sum already, and would be multiplied by `tp` each time."""
+
+    def split_earlier(weight: torch.Tensor, _: torch.Tensor) -> None:
+        if weight.grad is not None:
+            weight.grad /= tp
+
+    for name, module in model.named_modules():
+        if model.tp_plan.get(re.sub(r"\.\d+\.", ".*.", name)) == "replicated_with_grad_allreduce":
+            for weight in module.parameters(recurse=False):
+                weight.register_hook(functools.partial(split_earlier, weight))
 
 
 def make_runnable(model: Any, placement: Placement) -> Any:
