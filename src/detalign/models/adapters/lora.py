@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
 from peft.utils.integrations import dequantize_module_weight
 from torch import nn
+from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
 from detalign.common import private_api
@@ -216,7 +218,12 @@ def _also_adapt(config: Any, model: Any, names: list[str]) -> None:
         own = [
             inner for inner, part in model.get_submodule(name).named_modules(prefix=name) if isinstance(part, nn.Linear)
         ]
-        if not own and list(model.get_submodule(name).parameters()):
+        if not own and (weights := list(model.get_submodule(name).parameters())):
+            if isinstance(weights[0], DTensor):
+                raise InputError(
+                    f"With `lora`, `train_vision` trains a copy of {name}, which FSDP2 cannot make. "
+                    "Use deepspeed_configs/zero3.json, or remove `train_vision`."
+                )
             _also_train(config, [name.rpartition(".")[2]])
         linear += own
     if not linear:
@@ -226,7 +233,9 @@ def _also_adapt(config: Any, model: Any, names: list[str]) -> None:
     elif config.target_modules != "all-linear":
         config.target_modules += f"|{exclusion_pattern(linear)}"
     if isinstance(config.exclude_modules, str):
-        config.exclude_modules = f"(?!{exclusion_pattern(names)}$)(?:{config.exclude_modules})"
+        others = f"(?!{exclusion_pattern(names)}$)(?:{config.exclude_modules})"
+        is_needed = any(re.fullmatch(others, name) for name, _ in model.named_modules())  # else PEFT warns at each load
+        config.exclude_modules = others if is_needed else None
 
 
 def _adapted(
