@@ -108,10 +108,10 @@ class ModelFactory:
             source = replace(source, adapter=resumed)
             return apply_adapter(self._base(replace(start, source=source), text_only=text_only), source)
         if resumed and not self.placement.deepspeed:
-            return self._base(start.with_weights_in(resumed))
+            return self._base(self._saved_in(resumed))
         # DeepSpeed's checkpoint lacks frozen towers. Code of a model's own is found only through its own folder.
         if resumed and not is_multimodal(start.config) and not start.trust_remote_code:
-            model = self._base(start.with_weights_in(resumed), read=False)
+            model = self._base(self._saved_in(resumed), read=False)
             if (resumed / "generation_config.json").exists():
                 model.generation_config = GenerationConfig.from_pretrained(resumed)
             return model
@@ -119,6 +119,14 @@ class ModelFactory:
         if hp.lora:
             return add_adapter(model, hp.lora, source, self.learns_tokens, self.seed, hp.train_vision)
         return merge_adapter(model, source) if source.adapter else model
+
+    def _saved_in(self, resumed: Path) -> Opened:
+        """An embedding never trains the row of the pad token that it was built with. A trial may have set another."""
+        opened = self.start.with_weights_in(resumed)
+        opened.config.get_text_config().pad_token_id = getattr(
+            self.start.config.get_text_config(), "pad_token_id", None
+        )
+        return opened
 
     def _base(self, opened: Opened, read: bool = True, text_only: bool = False) -> Any:
         read &= not self.random_weights
