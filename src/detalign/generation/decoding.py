@@ -15,6 +15,7 @@ from detalign.common.errors import InputError
 from detalign.common.private_api import attention_of
 from detalign.data.images.ids import has_images, model_ids
 from detalign.data.packing.images import ImageLayout
+from detalign.generation.shared_starts import can_share_starts, shared_starts
 from detalign.methods.records import Ids
 from detalign.models.classes import is_multimodal
 from detalign.models.projection import in_compute_dtype
@@ -77,6 +78,7 @@ class Decoding:
         limit: int | None,
         device: torch.device,
         wrapper: Any = None,
+        shares_starts: bool = False,
     ) -> None:
         """Computes each prompt once, then repeats it as `answers` neighbouring rows with `room` for new tokens.
 
@@ -98,9 +100,19 @@ class Decoding:
         self._cache: Any = None
         # Also without an image, since a sharded encoder runs on all ranks if it runs on one.
         self._shown = ShownImages(model, _image_layout(prompts), device) if encoder_of(model) else None
+        self._unseen = 1
+        if shares_starts and can_share_starts(model) and (shared := shared_starts(prompts)):
+            starts = Decoding(model, shared.starts, 1, 0, limit, device, wrapper, shares_starts)
+            self._cache, self._unseen = shared.cache(starts.cache, prompts), shared.tail
+            del starts
         self.forward()
+        self._unseen = 1
         self._go_on_after_images()
         self._repeat(answers, room)
+
+    @property
+    def cache(self) -> Any:
+        return self._cache
 
     def forward(self) -> None:
         stage = stage_of(self._model)
@@ -115,7 +127,7 @@ class Decoding:
         optional = {"position_ids": self._positions[:, seen], "logits_to_keep": 1}
         inputs = self._model.prepare_inputs_for_generation(
             self._ids[:, seen],
-            next_sequence_length=None if self._cache is None else 1,
+            next_sequence_length=None if self._cache is None else self._unseen,
             cache=self._cache,
             attention_mask=self._mask[:, seen],
             is_first_iteration=self._cache is None,

@@ -99,7 +99,9 @@ class Sampler:
         kind, model = (VirtualTokenDecoding, self._scorer.model) if virtual else (Decoding, self._scorer.transformer)
         # ZeRO-3 learns which weights to prefetch in a hook of the outermost module, which may be PEFT's.
         wrapper = self._scorer.model.module if self._scorer.placement.split.sharding == "zero3" else None
-        batch = kind(model, prompts, sampling.answers, room, limit, device, wrapper)
+        # Sharing adds forward passes, of which ranks that run in step must all have as many.
+        shares = sampling.shares_starts and not (self._in_step or self._scorer.stage or virtual)
+        batch = kind(model, prompts, sampling.answers, room, limit, device, wrapper, shares)
         position_keys = noise.position_keys(sampling.seed, keys, sampling.answers, room).to(device)
         if len(self._token_keys) != batch.logits.shape[1]:
             self._token_keys = noise.token_keys(batch.logits.shape[1]).to(device)
