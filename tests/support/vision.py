@@ -78,7 +78,6 @@ _PARTIAL_MROPE = {"head_dim": 32, "rope_parameters": _MROPE["rope_parameters"] |
 _SQUARE = {"image_size": 16, "patch_size": 4}
 _TILES = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 
-# By their names in docs/models.md.
 SEEING = {
     "SmolVLM": SeeingFamily(
         families.Family("idefics3", towers={"vision_config": _SQUARE}),
