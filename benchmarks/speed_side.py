@@ -14,6 +14,7 @@ import torch
 CUDA = torch.cuda.is_available()
 ONE_THREAD = not CUDA and torch.get_num_threads() == 1
 seconds = {"start_up": 0.0, "reference": 0.0, "training": 0.0, "saving": 0.0, "storing": 0.0}
+seconds["reference_by_stopwatch"] = 0.0
 
 
 def now() -> float:
@@ -44,11 +45,11 @@ class Stopwatch:
         seconds["saving"] = now() - self.ended - seconds["storing"]
 
 
-def counted_as(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def counted_as(part: str, function: Callable[..., Any], clock: Callable[[], float] = now) -> Callable[..., Any]:
     def timed(*args: Any, **kwargs: Any) -> Any:
-        began = now()
+        began = clock()
         result = function(*args, **kwargs)
-        seconds[part] += now() - began
+        seconds[part] += clock() - began
         return result
 
     return timed
@@ -74,6 +75,7 @@ def run_detalign(job: dict[str, Any], folder: Path, watch: Stopwatch) -> None:
 
     update.Updater.update, loop.TrainingLoop.run = timed_update, timed_run
     stored._score_what_is_left = counted_as("reference", stored._score_what_is_left)
+    stored._score_what_is_left = counted_as("reference_by_stopwatch", stored._score_what_is_left, watch.clock)
     checkpointer.store_checkpoint = counted_as("storing", checkpointer.store_checkpoint)
     hparams = {"model_name": job["model"], "datasets": [job["data"]], "max_length": job["max_length"], "samples": 0}
     hparams |= {"eval_fraction": 0, "shuffle": False, "cache_dir": str(folder / "cache"), "lora": job["lora"]}
@@ -93,6 +95,9 @@ def run_trl(job: dict[str, Any], folder: Path, watch: Stopwatch) -> None:
     callback.on_train_end = lambda *_, **__: watch.end_training()
 
     method, rows = job["method"], [json.loads(line) for line in Path(job["data"]).read_text().splitlines()]
+    if "processor" in job:
+        trl_on_images(job, rows, folder, callback).train()
+        return
     if method == "rm":
         rows = [{side: row["prompt_ids"] + row[side] for side in ("chosen_ids", "rejected_ids")} for row in rows]
     for row in rows if method != "sft" else []:
@@ -115,6 +120,24 @@ def run_trl(job: dict[str, Any], folder: Path, watch: Stopwatch) -> None:
     data = datasets.Dataset.from_list(rows)
     arguments = config(**args | job["args"] | job["settings"])
     trainer(job["model"], args=arguments, train_dataset=data, peft_config=lora, callbacks=[callback]).train()
+
+
+def trl_on_images(job: dict[str, Any], rows: list[dict[str, Any]], folder: Path, callback: Any) -> Any:
+    import datasets
+    import transformers
+    import trl
+
+    model = transformers.AutoModelForImageTextToText.from_pretrained(job["model"], dtype=torch.float32)
+    for frozen in (model.model.vision_model, model.model.connector):
+        frozen.requires_grad_(False)
+    args = {"output_dir": str(folder), "max_length": None, "use_cpu": not CUDA, "report_to": "none"}
+    return trl.DPOTrainer(
+        model,
+        args=trl.DPOConfig(**args | job["args"], train_sampling_strategy="sequential"),
+        train_dataset=datasets.Dataset.from_list(rows).cast_column("image", datasets.Image()),
+        processing_class=transformers.AutoProcessor.from_pretrained(job["model"], **job["processor"]),
+        callbacks=[callback],
+    )
 
 
 def matrix_rates(width: int) -> Iterator[float]:
