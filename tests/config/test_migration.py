@@ -38,6 +38,25 @@ def test_another_trainers_key_is_answered_with_ours(given):
         parse_hyperparameters("dpo", SOUND | given)
 
 
+@pytest.mark.parametrize(
+    ("method", "given", "words"),
+    [
+        ("grpo", {"beta": 0.1}, "is `hyperparameters.kl_beta`."),
+        ("distill", {"training_args": {"beta": 0.1}}, "is `hyperparameters.distill_beta`."),
+        ("sft", {"beta": 0.1}, "`hyperparameters.dpo_beta` for dpo, and `hyperparameters.kl_beta` for grpo"),
+        ("grpo", {"loss_type": "dapo"}, "is `hyperparameters.grpo_loss`."),
+        ("grpo", {"max_completion_length": 9}, "is `hyperparameters.on_policy.max_new_tokens`."),
+        ("dpo", {"max_completion_length": 9}, "is `hyperparameters.max_target_length`."),
+        ("grpo", {"reward_funcs": ["a"]}, "is `hyperparameters.judge`."),
+        ("grpo", {"on_policy": {"num_generations": 4}}, "is `hyperparameters.on_policy.answers` for"),
+        ("dpo", {"data_collator": {"on_completions_only": True}}, "`data_collator` chooses"),
+    ],
+)
+def test_advice_fits_the_method(method, given, words):
+    with pytest.raises(InputError, match=re.escape(words)):
+        parse_hyperparameters(method, SOUND | given)
+
+
 def test_the_text_to_sql_examples_are_told_a_line_that_works():
     with pytest.raises(InputError) as refusal:
         parse_hyperparameters("sft", {"model": "org/model", "dataset_subset": "easy"})

@@ -103,6 +103,14 @@ def test_the_closing_lines_and_the_curves_have_each_reward_and_the_users_metrics
     ]  # fmt: skip
 
 
+def test_without_a_judge_the_loss_is_what_training_shows(tmp_path):
+    unjudged = dict.fromkeys(("score", "score/is_right", "score/format", "entropy", "equal_rewards_rate"))
+    run = write_sampled_run(tmp_path / "run", unjudged | {"loss": ramp(1, 0.5), "stop_rate": ramp(0.1, 0.1)})
+    results = results_of_folder(run.path)
+    assert verdict_of(results).progress.startswith("In training, the loss went from 0.93 to 0.5 and the answers'")
+    assert not verdict_of(results).warnings and [figure.title for figure in curves(results)][1] == "loss"
+
+
 def test_runs_that_train_on_different_judges_do_not_share_a_plot_of_rewards(tmp_path):
     runs = [write_sampled_run(tmp_path / name).path for name in "ab"]
     runs.append(write_sampled_run(tmp_path / "c", on_policy={"judge": "other.py:reward"}).path)

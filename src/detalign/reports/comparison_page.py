@@ -67,7 +67,8 @@ def _is_from_a_judge(metric: str) -> bool:
     return metric in JUDGE_METRICS or metric.removeprefix("eval_").partition("/")[0] == "score"
 
 
-def _trains_on_its_judge(run: ComparedRun) -> bool:
+def _has_one_judge(run: ComparedRun) -> bool:
+    """For training and for validation."""
     hp = run.results.settings_of(run.trial) if run.trial else None
     return hp is not None and hp.judge == hp.training_judge
 
@@ -92,7 +93,7 @@ def _curves(colours: dict[ComparedRun, str], groups: list[list[JudgedRun]]) -> I
             continue
         together = [[judged.run for judged in group] for group in groups]
         if not metric.startswith("eval_"):
-            together = [[run for run in runs if _trains_on_its_judge(run)] for runs in together]
+            together = [[run for run in runs if _has_one_judge(run)] for runs in together]
         together += [[run] for run in lines if not any(run in runs for runs in together)]
         together = list(filter(None, together))
         for runs in together:

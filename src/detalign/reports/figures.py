@@ -120,7 +120,8 @@ def curve_names(results: Results) -> list[str]:
     sampled = []
     if "answer_tokens" in logged:
         parts = [name for trial in results.trials for name in reward_parts(trial)]
-        sampled = ["score", "eval_score", "eval_win_rate", *parts, *SAMPLING_CURVES]
+        goal = "score" if any(trial.trains_on_a_judge for trial in results.trials) else "loss"
+        sampled = [goal, "eval_score", "eval_win_rate", *parts, *SAMPLING_CURVES]
     others = [name for name in logged if name not in passed_over and name not in _CURVES]
 
     def is_telling(name: str) -> bool:

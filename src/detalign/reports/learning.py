@@ -78,7 +78,7 @@ def progress_of(trial: TrialResult) -> str:
         parts = [(name.removeprefix("score/"), Trend.of(trial, name)) for name in reward_parts(trial)]
         each = "; ".join(f"{name} {trend.change()}" for name, trend in parts if trend)
         changes.append(f"the mean reward {score.change()}" + f" ({each})" * (len(parts) > 1))
-    elif (loss := Trend.of(trial, "loss")) and not Trend.of(trial, "equal_rewards_rate"):  # no judge, so it is the goal
+    elif (loss := Trend.of(trial, "loss")) and not trial.trains_on_a_judge:
         changes.append(f"the loss {loss.change()}")
     if entropy := Trend.of(trial, "entropy"):
         changes.append(f"the entropy {entropy.change()}")
@@ -163,11 +163,12 @@ def _about_variety(results: Results, trial: TrialResult) -> Iterator[str]:
 
 
 def _about_answers(trial: TrialResult) -> Iterator[str]:
-    if (stops := Trend.of(trial, "stop_rate")) and stops.end < _MOST:
-        fix = "Raise `on_policy.max_new_tokens`"
-        if Trend.of(trial, "equal_rewards_rate"):
-            fix += ", or teach it to finish with `on_policy.missing_eos_penalty`"
-        yield f"in the end {1 - stops.end:.0%} of its sampled answers were cut off before their end. {fix}."
+    # A teacher needs no whole answer.
+    if trial.trains_on_a_judge and (stops := Trend.of(trial, "stop_rate")) and stops.end < _MOST:
+        yield (
+            f"in the end {1 - stops.end:.0%} of its sampled answers were cut off, so the judge saw only their "
+            "beginnings. Raise `on_policy.max_new_tokens`, or teach it to finish with `on_policy.missing_eos_penalty`."
+        )
     if (failures := Trend.of(trial, "tools/failure_frequency")) and failures.end > _MOST:
         yield (
             f"in the end {failures.end:.0%} of its tool calls failed. The roll-outs "

@@ -53,8 +53,12 @@ class TrialResult:
     @cached_property
     def training_metrics(self) -> list[str]:
         """Their names, a user's own among them."""
-        names = (name for row in self.history if row["group"] == "training" for name in row)
+        names = (name for row in self.history if row.get("group") == "training" for name in row)
         return [name for name in dict.fromkeys(names) if name not in ("step", "group")]
+
+    @property
+    def trains_on_a_judge(self) -> bool:
+        return "equal_rewards_rate" in self.training_metrics
 
 
 def _finite(value: Any) -> float | None:

@@ -58,6 +58,8 @@ def _key_figures(best: TrialResult, searched: str) -> dict[str, str]:
     usual = [name for name in METRIC_NAMES if name != "eval_score"]  # a judge's scale means nothing by itself
     shown = {name: show_metric(name, best.value(name)) for name in (usual if searched in usual else [searched, *usual])}
     labels = METRIC_NAMES | {"score": "last reward in training"}
+    if best.value("eval_reverse_kl") is not None:
+        labels["eval_accuracy"] = "agreement with the teacher"
     return {labels.get(name, name): value for name, value in shown.items() if value}
 
 
