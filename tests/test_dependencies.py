@@ -23,6 +23,7 @@ def test_the_dependencies_are_those_that_the_source_imports():
     source = "".join(file.read_text() for top in ("src", "checkpoints_util") for file in (ROOT / top).rglob("*.py"))
     imported = set(re.findall(r"^ *(?:from|import) (\w+)(?=[\w.]*(?: import | as |$))", source, re.MULTILINE))
     imported -= {"detalign", "checkpoints_util", "compression", *sys.stdlib_module_names}
+    imported -= {"open_r1"}  # in a file that `init --from` writes for the user
     renamed = {"yaml": "pyyaml", "PIL": "pillow", "backports": "backports-zstd"}
     used_by_libraries = {"tensorboard", "torchvision"}
     assert {renamed.get(name, canonicalize_name(name)) for name in imported} == REQUIRED.keys() - used_by_libraries
