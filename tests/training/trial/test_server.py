@@ -375,3 +375,11 @@ def test_a_model_that_is_split_over_ranks_arrives_whole(given, server, tmp_path,
     args = {"parallelism_config": {split: 2}, "max_steps": 2, "logging_steps": 1}
     rows = logged(train(tmp_path / "run", "grpo", given, args, 2, **on_policy(given, server) | kind), "training")
     assert rows[0]["grad_norm"] > 0 and rows[1]["server_gap"] < 1e-5
+
+
+def test_a_student_is_distilled_on_the_servers_answers(given, server, tmp_path):
+    teacher = save_tiny_model(tmp_path / "teacher", tokenizer_name=None, seed=1)
+    own = {"teacher": teacher, "on_policy": {"max_new_tokens": 5, "server": server.url}, "eval_fraction": 0}
+    rows = logged(train_here(given.output, "distill", given, {"max_steps": 2, "logging_steps": 1}, **own), "training")
+    assert (server.loads, len(server.sampled())) == (2, 2 * PROMPTS)
+    assert all(row["server_gap"] < 1e-5 and row["grad_norm"] > 0 for row in rows)
