@@ -45,7 +45,7 @@ def _restore(layer: nn.Module, own_forward: Any) -> None:
         layer.forward = own_forward
 
 
-def _linear_layers(model: nn.Module) -> Iterator[Any]:
+def _linear_layers(model: Any) -> Iterator[Any]:
     """Not the image encoder's, whose features must be those that training computes, and may keep."""
     left_out = {part for name in vision_modules(model) for part in model.get_submodule(name).modules()}
     for layer in model.modules():

@@ -131,7 +131,7 @@ class _Case:
             inputs["pixel_values"] = pixels * (1 + epsilon * (2 * noise - 1))
         self._calls += 1
         # ZeRO-3 has hooks on the outermost module, which may be PEFT's.
-        model = scorer.model.module if placement.split.sharding == "zero3" else scorer.transformer
+        model: Any = scorer.model.module if placement.split.sharding == "zero3" else scorer.transformer
         autocast = torch.autocast(placement.device.type, placement.autocast, enabled=bool(placement.autocast))
         with scorer.own_attention(), autocast:
             logits = model(**{name: x.to(placement.device) for name, x in inputs.items()}, use_cache=False).logits[0]

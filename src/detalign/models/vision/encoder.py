@@ -57,7 +57,7 @@ class ImageEncoder:
     def __init__(self, model: Any, placement: Placement) -> None:
         self._model, self._placement = model, placement
         self._in_step = placement.split.sharding in ("zero3", "fsdp2")
-        self._trained: TrainVision = getattr(model, "train_vision", False)
+        self._trained: TrainVision = vars(model).get("train_vision", False)
         self.cache = FeatureCache()
         self.filler: TokenizedImage | None = None
         """Encoded for nothing by a rank that has to keep up with others. Set once the model has passed the probe."""
