@@ -39,7 +39,7 @@ class Outputs(Protocol):
 
     @property
     def divergence(self) -> Tensor:
-        """From the frozen model that has a `divergence`, in place of `logps`. `top1` is then agreement with it."""
+        """From the frozen model that has a `divergence`. Then only this has a gradient, and `top1` is the teacher's."""
 
     @property
     def teacher_kls(self) -> Tensor:
