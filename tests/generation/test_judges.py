@@ -155,3 +155,28 @@ def test_an_answer_beyond_a_reward_models_context_is_unjudged_in_a_list_too(judg
         found = judge(given).compare(mine, theirs)
         assert wins(found) == [None, None, 0.5] and found[1].score is None and found[1].baseline_score is not None
         assert capsys.readouterr().err.count("more tokens than") == 1
+
+
+SHARED_LIMIT = """
+import asyncio
+
+LIMIT = asyncio.Semaphore(1)  # like a client, it belongs to the loop that first waits for it
+
+async def _one():
+    async with LIMIT:
+        await asyncio.sleep(0)
+    return 1
+
+async def reward(completions):
+    if "exit" in completions:
+        raise SystemExit(0)
+    return await asyncio.gather(*(_one() for _ in completions))
+"""
+
+
+def test_an_async_function_keeps_its_loop_from_call_to_call(function, responses):
+    judge = function(SHARED_LIMIT)
+    assert judge.score(responses("a")[:3]) == judge.score(responses("b")[:3]) == [1] * 3
+    with pytest.raises(DetalignError, match="raised SystemExit"):
+        judge.score(responses("exit")[:1])
+    assert judge.score(responses("c")[:3]) == [1] * 3

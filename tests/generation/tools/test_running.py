@@ -10,9 +10,9 @@ import pytest
 from detalign.generation.tools.running import CallRunner, ToolCall
 
 
-def run(sequences, timeout=30, concurrency=8, in_main_thread=False, runner=None):
+def run(sequences, timeout=30, concurrency=8, in_main_thread=False):
     calls = [list(map(ToolCall, functions)) for functions in sequences]
-    (runner or CallRunner(timeout, concurrency, in_main_thread)).run(calls)
+    CallRunner(timeout, concurrency, in_main_thread).run(calls)
     return [call for own in calls for call in own]
 
 
@@ -62,7 +62,7 @@ def test_a_call_that_hangs_is_given_up_and_one_that_spins_is_ended(in_main_threa
 
 
 def test_async_calls_share_one_loop_until_one_blocks_it():
-    release, runner = threading.Event(), CallRunner(0.3, 8, False)
+    release = threading.Event()
 
     async def loop():
         return asyncio.get_running_loop()
@@ -70,7 +70,8 @@ def test_async_calls_share_one_loop_until_one_blocks_it():
     async def block():
         release.wait()
 
-    first, second, blocked, after = (run([[one]], runner=runner)[0] for one in (loop, loop, block, loop))
+    # Each has a runner of its own, as training and validation do.
+    first, second, blocked, after = (run([[one]], 0.3)[0] for one in (loop, loop, block, loop))
     release.set()
     assert first.value is second.value and blocked.timed_out and after.value not in (None, first.value)
 

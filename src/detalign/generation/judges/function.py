@@ -11,7 +11,8 @@ from typing import Any
 from detalign.common.errors import DetalignError, InputError
 from detalign.common.secrets import redact
 from detalign.config.user_code import describe_error, load_function
-from detalign.generation.judges.base import Response, Scored, ScoringJudge, TrainingProgress, run_coroutine
+from detalign.generation import user_loop
+from detalign.generation.judges.base import Response, Scored, ScoringJudge, TrainingProgress
 from detalign.generation.judges.seeing import image_arguments
 from detalign.generation.tools.completion import environments_of
 from detalign.runtime.distributed import ranks
@@ -141,8 +142,8 @@ class FunctionJudge(ScoringJudge):
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in parameters}
         result = self._function(**arguments)
-        scores = _as_scores(run_coroutine(result) if inspect.iscoroutine(result) else result, len(responses))
-        return replace(logged, scores=scores)
+        result = user_loop.result_of(result) if inspect.iscoroutine(result) else result
+        return replace(logged, scores=_as_scores(result, len(responses)))
 
 
 def _as_note(value: Any) -> Any:

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, TextIO
 
 from detalign.common.terminal import notice
+from detalign.generation import user_loop
 
 _SHOWN_CHARACTERS = 5000
 _INTERRUPT = signal.SIGVTALRM
@@ -61,12 +62,7 @@ class CallRunner:
     def __init__(self, timeout: float, concurrency: int, in_main_thread: bool) -> None:
         """With `in_main_thread`, the functions that are not async run there, one after another."""
         self._timeout, self._concurrency, self._in_main_thread = timeout, concurrency, in_main_thread
-        self._loop: asyncio.AbstractEventLoop | None = None
         self._may_show = _SHOWN_CHARACTERS
-
-    def __del__(self) -> None:
-        if self._loop:
-            self._loop.call_soon_threadsafe(self._loop.stop)
 
     def run(self, sequences: Sequence[Sequence[ToolCall]]) -> None:
         """The calls of one sequence run in their order, and the sequences beside each other."""
@@ -87,7 +83,7 @@ class CallRunner:
     def _start(self, call: ToolCall, later: Iterator[ToolCall]) -> _Started:
         deadline = time.monotonic() + self._timeout
         if call.is_async:
-            return _Started(call, later, deadline, asyncio.run_coroutine_threadsafe(_awaited(call), self._event_loop()))
+            return _Started(call, later, deadline, user_loop.start(_awaited(call)))
         started = _Started(call, later, deadline, Future())
         if self._in_main_thread and threading.current_thread() is threading.main_thread():
             started.outcome.set_result(self._call_here(call))
@@ -136,17 +132,7 @@ class CallRunner:
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, error)
             return
         started.outcome.cancel()
-        if self._loop:
-            self._loop.call_soon_threadsafe((responds := threading.Event()).set)
-            if not responds.wait(1):  # an async tool blocks it, and would block all later calls
-                self._loop = None
-
-    def _event_loop(self) -> asyncio.AbstractEventLoop:
-        """One for all calls, since a tool's client or lock belongs to the loop on which it was first used."""
-        if not self._loop:
-            self._loop = asyncio.new_event_loop()
-            threading.Thread(target=_serve, args=[self._loop], daemon=True).start()
-        return self._loop
+        user_loop.replace_if_blocked()
 
     @contextlib.contextmanager
     def _catching_prints(self) -> Iterator[None]:
@@ -197,8 +183,3 @@ async def _awaited(call: ToolCall) -> tuple[Any, BaseException | None]:
         return call.convert(await call.function(**call.arguments)), None
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         return None, error
-
-
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    with contextlib.closing(loop):
-        loop.run_forever()
