@@ -225,6 +225,21 @@ def test_tools_that_rely_on_the_main_thread_get_it(tmp_path):
     assert "main thread" in results(play(texts, tools=tools, tool_concurrency=4))[0]
 
 
+def test_so_does_an_environment_without_tools_that_grades_by_what_code_prints(tmp_path):
+    code = """import contextlib, io, time
+class Grader:
+    def reset(self, **row): ...
+    def get_reward(self):
+        with contextlib.redirect_{}(io.StringIO()) as printed:
+            time.sleep(0.02)
+            print("a", end="")
+        return len(printed.getvalue())
+"""
+    (tmp_path / "env.py").write_text(code.format("stdout"))
+    answers = play(["Yes" + END], answers=4, environment=f"{tmp_path}/env.py:Grader")
+    assert [one.completion.reward for one in answers] == [1] * 4
+
+
 def test_what_is_refused():
     def undescribed(number: int):
         """Says nothing of its argument."""

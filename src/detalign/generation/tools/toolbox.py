@@ -69,8 +69,11 @@ class Toolbox:
         tools = {name: self._tools_of(probe) for name, probe in (probes or {None: None}).items()}
         for name, probe in probes.items():
             self._idle[name].append(probe)
+        called = [tool for own in tools.values() for tool in own]
+        for probe in probes.values():
+            called += [getattr(probe, name) for name in ("reset", GET_REWARD) if hasattr(probe, name)]
         in_main_thread = settings.tool_concurrency == 1 or (
-            not settings.tool_concurrency and _needs_main_thread([tool for own in tools.values() for tool in own])
+            not settings.tool_concurrency and _needs_main_thread(called)
         )
         self._runner = CallRunner(settings.tool_timeout, settings.tool_concurrency or _CONCURRENCY, in_main_thread)
         has_reward = any(hasattr(type(probe), GET_REWARD) for probe in probes.values())
