@@ -147,7 +147,10 @@ class CompletionReader:
         from trl.chat_template_utils import parse_response
 
         parser = self._call_parser if tools else self._parser
-        return parse_response(parser, ids, model_ids(prompt).tolist(), tools) if parser else {}
+        try:
+            return parse_response(parser, ids, model_ids(prompt).tolist(), tools) if parser else {}
+        except RecursionError:  # the model has looped on opening brackets
+            return {}
 
     @property
     def reads_calls(self) -> bool:

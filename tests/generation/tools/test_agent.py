@@ -240,6 +240,11 @@ class Grader:
     assert [one.completion.reward for one in answers] == [1] * 4
 
 
+def test_a_call_that_loops_on_brackets_is_malformed():
+    answer = play([written_call("count", number=7).replace("7", "[" * 2000) + END, END], tokens=5000)
+    assert answer.tool_counts["malformed"] == 1
+
+
 def test_what_is_refused():
     def undescribed(number: int):
         """Says nothing of its argument."""
