@@ -34,6 +34,8 @@ class PromptCounts:
     identical: int = 0
     tied: int = 0
     unjudged: int = 0
+    masked: int = 0
+    """Their rewards differed, but `mask_truncated_completions` left nothing to train on."""
 
     def add(self, group: JudgedGroup) -> None:
         if group.is_useful:
@@ -42,18 +44,21 @@ class PromptCounts:
             self.identical += 1
         elif sum(score is not None for score in group.scores) < 2:
             self.unjudged += 1
-        else:
+        elif group.rewards_tie or all(answer.stopped for answer in group.answers):
             self.tied += 1
+        else:
+            self.masked += 1
 
     @property
     def skipped(self) -> int:
-        return self.identical + self.tied + self.unjudged
+        return self.identical + self.tied + self.unjudged + self.masked
 
     def reasons(self) -> str:
         found = {
             "the judge's scores all tied": self.tied,
             "the answers were all the same": self.identical,
             "the judge scored fewer than two answers": self.unjudged,
+            "the answers were cut off, and so left out": self.masked,
         }
         return "; ".join(f"on {count:,} {reason}" for reason, count in found.items() if count)
 
@@ -120,12 +125,15 @@ class OnPolicySteps:
 
     def _nothing_to_train_on(self, counts: PromptCounts, example: JudgedGroup) -> InputError:
         assert self.maker.judge
-        fix = (
-            "Raise `on_policy.temperature`."
-            if counts.identical > counts.tied + counts.unjudged
-            else "Check the judge, give it partial credit, raise `on_policy.answers` or `max_new_tokens`, or use "
-            "prompts that the model gets right only some of the time."
-        )
+        if counts.masked:
+            fix = "Raise `on_policy.max_new_tokens`, or remove `mask_truncated_completions`."
+        elif counts.identical > counts.tied + counts.unjudged:
+            fix = "Raise `on_policy.temperature`."
+        else:
+            fix = (
+                "Check the judge, give it partial credit, raise `on_policy.answers` or `max_new_tokens`, or use "
+                "prompts that the model gets right only some of the time."
+            )
         return InputError(
             f"None of {counts.skipped:,} prompts gave {self.maker.method.example_noun}, so there is nothing to train "
             f"on: {counts.reasons()}. "

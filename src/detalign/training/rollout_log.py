@@ -31,7 +31,7 @@ def rollout_metrics(batch: JudgedBatch, maker: RolloutMaker) -> dict[str, float]
     if maker.server:
         found["server_gap"] = maker.server.gap
     if maker.judge:
-        found["equal_rewards_rate"] = mean(float(len(set(group.scores) - {None}) < 2) for group in groups)
+        found["equal_rewards_rate"] = mean(float(group.rewards_tie) for group in groups)
     if isinstance(maker.judge, ScoringJudge):  # shares of wins always average a half
         columns = {"score": batch.scored.scores} | {f"score/{name}": own for name, own in batch.scored.parts.items()}
         given = {name: [score for score in scores if score is not None] for name, scores in columns.items()}

@@ -31,8 +31,13 @@ class JudgedGroup:
     answers: list[Completion]
     scores: list[float | None]
     examples: list[Example]
-    is_useful: bool
-    """Whether the model can learn from it. Under a KL term, answers with equal rewards still give examples."""
+    rewards_tie: bool
+    """Whether a judge left it without two different rewards, once any penalty is subtracted."""
+
+    @property
+    def is_useful(self) -> bool:
+        """Whether the model can learn from it. Under a KL term, answers with equal rewards still give examples."""
+        return bool(self.examples) and not self.rewards_tie
 
 
 @dataclass(frozen=True)
@@ -93,9 +98,9 @@ class RolloutMaker:
         sampled, metrics = self._with_stats(sampled)
         groups = []
         for at, (group, examples) in enumerate(zip(sampled, self.method.examples_from(sampled), strict=True)):
-            is_useful = bool(examples) and (not self.judge or self.method.rewards_differ(group))
+            rewards_tie = bool(self.judge) and not self.method.rewards_differ(group)
             own = [rollout.score for rollout in group.rollouts]
-            groups.append(JudgedGroup(indices[at], asked[at], answers[at], own, examples, is_useful))
+            groups.append(JudgedGroup(indices[at], asked[at], answers[at], own, examples, rewards_tie))
         return JudgedBatch(groups, scored, metrics)
 
     def _score(self, lists: list[list[Response]], progress: TrainingProgress | None) -> Scored:

@@ -252,6 +252,18 @@ def test_a_kl_term_does_not_hide_that_all_rewards_are_equal(given, tmp_path):
         train_here(tmp_path / "run", "grpo", given, on_policy=on_policy, eval_fraction=0, kl_beta=0.1)
 
 
+def test_a_run_whose_answers_are_all_cut_off_and_masked_does_not_blame_the_judge(given, tmp_path, monkeypatch):
+    monkeypatch.setattr(METHODS["grpo"], "_is_masked", lambda self, rollout: True)
+    with pytest.raises(InputError, match=r"on 3 the answers were cut off.*remove `mask_truncated_completions`"):
+        train_here(tmp_path / "run", "grpo", given, **given.settings)
+
+
+def test_rewards_that_differ_by_the_penalty_alone_are_not_counted_as_equal(given, tmp_path):
+    on_policy = given.settings["on_policy"] | {"judge": f"{given.file}:indifferent", "missing_eos_penalty": 1}
+    logs = logged(train_here(tmp_path / "run", "grpo", given, on_policy=on_policy, eval_fraction=0), "training")
+    assert [log["equal_rewards_rate"] for log in logs] == [log["skipped_rate"] for log in logs]
+
+
 ADAM = {"optim": "adamw_torch", "learning_rate": 0.01, "lr_scheduler_type": "linear", "save_strategy": "steps"}
 
 
