@@ -169,6 +169,8 @@ def test_an_update_equals_trls(given, tmp_path, name):
         ("dapo with KL", {"fsdp": True}, {}),
         ("rloo", {"fsdp": True}, {"max_tokens_per_batch": 30}),
         ("gspo", {}, {"packing": False}),
+        ("dapo with KL", {"parallelism_config": {"pp_size": 2}, "gradient_accumulation_steps": 2}, {}),
+        ("dapo with KL", {"parallelism_config": {"sp_size": 2}, "gradient_accumulation_steps": 2}, {}),
     ],
 )
 def test_and_on_two_ranks(given, tmp_path, name, arguments, others):
