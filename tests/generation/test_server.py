@@ -14,6 +14,7 @@ import detalign
 from detalign.cli.main import app
 from detalign.common.errors import InputError
 from detalign.generation.server.generator import require_text
+from tests.support.hub_repos import hub_in_use
 from tests.support.models import save_tiny_model
 from tests.support.plain import open_plainly, write_rows
 from tests.support.standin_vllm import standin_vllm
@@ -72,6 +73,19 @@ def test_a_model_is_told_from_one_within_rounding_of_it_by_its_files(model, serv
     weights.save_pretrained(trained)
     with pytest.raises(InputError, match=f"another model than .*started with {model}"):
         answers(trained, server=server.url)
+    get_peft_model(open_plainly(trained), LoraConfig(task_type="CAUSAL_LM")).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(InputError, match=f"another model than the base of .*started with {model}"):
+        answers(tmp_path / "adapter", server=server.url)
+
+
+def test_a_hub_model_may_be_served_from_a_folder_with_its_files(model, server, tmp_path, monkeypatch):
+    files = {path.name: path.read_bytes() for path in Path(model).iterdir()}
+    with hub_in_use(tmp_path, monkeypatch) as hub:
+        hub.commit("org/same", files)
+        hub.commit("org/other", files | {"config.json": files["config.json"] + b" "})
+        assert answers("org/same", server=server.url)
+        with pytest.raises(InputError, match="another model than org/other"):
+            answers("org/other", server=server.url)
 
 
 def test_a_folder_that_has_changed_since_the_server_read_it_is_found_by_its_log_probs(model, server, tmp_path):

@@ -22,6 +22,7 @@ from detalign.methods.records import Ids
 from detalign.models.loading.inference import InferenceModel
 from detalign.models.loading.opening import Opened
 from detalign.models.positions import model_limit
+from detalign.runtime import hub
 from detalign.runtime.distributed import ranks
 from detalign.runtime.distributed.placement import Placement
 from detalign.runtime.sources import ModelSource, could_be_on_hub
@@ -41,7 +42,7 @@ def served_model(
     if source.adapter:
         write = functools.partial(_copy_adapter, source.adapter)
         key = ranks.on_rank_zero(lambda: uuid.uuid4().hex[:16])
-        sender = AdapterSender(client, WeightsSource(key, settings.weights_root(cache), write, lambda: 0))
+        sender = _AdapterOnSameModel(client, WeightsSource(key, settings.weights_root(cache), write, lambda: 0), source)
     generator = ServerGenerator(settings, sender, reader, model_limit(opened.config), policy, opened.name)
     generator.open(prompt, len(prompt), sampling, logps=False)
     policy.cache_clear()  # it is loaded again only if the server restarts
@@ -54,21 +55,35 @@ def _copy_adapter(adapter: Path, folder: Path) -> None:
 
 
 class _SameModel(Sender):
-    """A briefly trained model is within rounding of the one that it began as, so their files are compared too."""
-
     def __init__(self, client: VllmClient, source: ModelSource) -> None:
         super().__init__(client)
         self._source = source
 
     def send(self) -> ServedWeights:
-        ours, root = self._source, self.client.model().root
-        if (Path(root) / "config.json").is_file():
-            differs = replace(ours, weights=root, revision=None).fingerprint() != ours.fingerprint()
-        else:  # a folder that only the server sees tells nothing
-            differs = could_be_on_hub(root) and root != ours.weights
-        if differs:
-            raise InputError(
-                f"{self.client.title} has another model than {ours.name}: it was started with {root}. Name that "
-                f"model, or run `vllm serve {ours.weights}`."
-            )
+        _require_same_files(self.client, self._source)
         return super().send()
+
+
+class _AdapterOnSameModel(AdapterSender):
+    def __init__(self, client: VllmClient, weights: WeightsSource, model: ModelSource) -> None:
+        super().__init__(client, weights)
+        self._base = replace(model, adapter=None, name=f"the base of {model.name}")
+
+    def send(self) -> ServedWeights:
+        _require_same_files(self.client, self._base)
+        return super().send()
+
+
+def _require_same_files(client: VllmClient, ours: ModelSource) -> None:
+    """A briefly trained model is within rounding of the one that it began as, so log-probs cannot tell them apart."""
+    root = client.model().root
+    if (Path(root) / "config.json").is_file():  # vLLM names a Hub model's folder too, if it is offline
+        folder = hub.download(ours.weights, "config.json", ours.revision).parent if ours.revision else ours.weights
+        differs = len({replace(ours, weights=str(one), revision=None).fingerprint() for one in (root, folder)}) > 1
+    else:  # a folder that only the server sees tells nothing
+        differs = could_be_on_hub(root) and root != ours.weights
+    if differs:
+        raise InputError(
+            f"{client.title} has another model than {ours.name}: it was started with {root}. Name that model, or run "
+            f"`vllm serve {ours.weights}`."
+        )
