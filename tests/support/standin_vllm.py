@@ -128,7 +128,7 @@ def _cut(logits, top_k, top_p):
         return logits
     ordered, order = logits.sort(1, descending=True)
     shares = ordered.softmax(1)
-    dropped = (shares.cumsum(1) - shares >= top_p) | (torch.arange(logits.shape[1]) >= (top_k or logits.shape[1]))
+    dropped = (shares.cumsum(1) - shares >= top_p) | (ordered < ordered[:, [(top_k or 0) - 1]])  # ties are kept
     return logits.masked_fill(dropped.scatter(1, order, dropped), -torch.inf)
 
 

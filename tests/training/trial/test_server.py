@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import os
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -142,6 +143,18 @@ def test_a_server_that_cannot_do_the_work_is_refused_before_training(given, mode
     with standin_vllm(model, **started) as server, pytest.raises(InputError, match=message):
         run(given, server, kind, sampling=sampling)
     assert (server.sampled(), server.adapters, left_files()) == ([], {}, [])
+
+
+def test_tokens_that_tie_for_the_top_do_not_hide_the_mode_of_the_log_probs(given, model, tmp_path):
+    twins = open_plainly(model)
+    head = twins.get_output_embeddings().weight.data
+    head[1::2] = head[:-1:2]
+    given.model = str(shutil.copytree(model, tmp_path / "twins"))
+    twins.save_pretrained(given.model)
+    with standin_vllm(given.model, processed=True) as server:
+        with pytest.raises(InputError, match="--logprobs-mode raw_logprobs"):
+            run(given, server, {}, sampling={"top_p": 0.5}, output=tmp_path / "refused")
+        assert logged(run(given, server, {}, {"max_steps": 1}, sampling={"temperature": 0.6}), "training")
 
 
 def test_max_gap_allows_a_server_of_lower_precision(given, model):

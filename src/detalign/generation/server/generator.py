@@ -1,6 +1,7 @@
 """Samples on a vLLM server. Rank 0 talks to it, and every rank gets the result."""
 
 import functools
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.pool import AsyncResult, ThreadPool
@@ -33,6 +34,10 @@ def require_text(prompts: Iterable[Ids]) -> None:
             "A vLLM server cannot answer prompts with images. It would resize and tokenize them in its own way, so its "
             "answers might not be to the prompts that we read. Leave the server out."
         )
+
+
+def _is_one_of_equals(logp: float) -> bool:
+    return (count := round(math.exp(-logp))) > 1 and math.isclose(logp, -math.log(count), abs_tol=1e-5)
 
 
 class ServerGenerator:
@@ -228,7 +233,8 @@ class ServerGenerator:
             )
         assert self._checked
         (answer,) = self._client.complete(self._checked, self._check.request, top_k=1)
-        is_processed = not any(answer.logps or ())  # after that cut, each token is certain
+        # After that cut a token is certain, or one of a few with equal logits, as is common in 16 bits.
+        is_processed = all(logp == 0 or _is_one_of_equals(logp) for logp in answer.logps or ())
         if is_processed != is_scaled:
             fault = "ignore the temperature" if is_scaled else "are taken after `top_p` has cut them"
             mode = "processed_logprobs" if is_scaled else "raw_logprobs"
