@@ -1,5 +1,6 @@
 """On-policy trials that sample on a stand-in for vLLM."""
 
+import errno
 import functools
 import itertools
 import json
@@ -17,6 +18,7 @@ from detalign.common.files import read_json
 from detalign.runtime.local import LocalRuntime
 from detalign.runtime.protocol import Goal, TrialInfo
 from detalign.runtime.storage.run_folder import TrialFolder
+from detalign.training.checkpoints.saving import WeightFiles
 from detalign.training.trial import run_trial
 from tests.support.data import user
 from tests.support.models import save_tiny_model
@@ -265,6 +267,20 @@ def test_a_server_that_goes_away_is_retried_and_the_step_before_is_saved(given, 
     server.restart()
     resumed = attempt(tmp_path / "run")
     assert_same_weights(resumed, attempt(tmp_path / "unbroken"))
+
+
+def test_when_the_servers_folder_is_full_the_step_before_is_saved(given, server, monkeypatch):
+    write = WeightFiles.write
+
+    def write_until_full(self, folder, *others):
+        if folder.parents[1].name == "server" and len(server.sampled()) == 2 * PROMPTS:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(self, folder, *others)
+
+    monkeypatch.setattr(WeightFiles, "write", write_until_full)
+    with pytest.raises(DetalignError, match=r"No space left.*weights_dir.*at step 3"):
+        run(given, server, {})
+    assert TrialFolder(given.output).checkpoint_steps() == [2]
 
 
 def test_a_server_that_never_starts_is_an_outage_and_no_mistake(given, server):

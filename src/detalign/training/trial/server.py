@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 
-from detalign.common.errors import InputError
+from detalign.common.errors import DetalignError, InputError
 from detalign.common.files import hash_value
 from detalign.config.generation import Sampling
 from detalign.data.training_prompts import TrainingPrompts
@@ -80,8 +80,21 @@ def write_for_server(policy: Any, placement: Placement, folder: Path) -> None:
     dtype = placement.autocast
     rounded = dict.fromkeys(rounded_weights(policy, dtype), dtype) if dtype else {}
     heads = [] if isinstance(policy, PeftModel) else _tied_head(policy, placement)
-    with as_os_error(folder):
-        WeightFiles(policy, placement, Writes(in_background=False)).write(folder, True, rounded, heads)
+
+    def write() -> None:
+        with as_os_error(folder):
+            WeightFiles(policy, placement, Writes(in_background=False)).write(folder, True, rounded, heads)
+
+    def write_or_explain() -> None:
+        try:
+            write()
+        except OSError as error:
+            raise DetalignError(f"{error}. Make room, or set `on_policy.server.weights_dir`.") from None
+
+    if placement.split.splits_weights:  # a rank that fails leaves the others in a collective, so none can save
+        write()
+    else:
+        ranks.together(write_or_explain)
 
 
 def _tied_head(policy: Any, placement: Placement) -> list[Named]:
