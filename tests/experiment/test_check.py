@@ -132,3 +132,12 @@ def test_a_trial_that_trains_for_longer_is_not_held_to_ashas_rungs(tmp_path, cap
         run(tmp_path / "e.yaml", output=tmp_path / "run", trials=[1])
     said = capsys.readouterr().err
     assert "max_time" not in said and "rung" not in said
+
+
+@pytest.mark.parametrize("metric", ["eval_reverse_kl", "eval_loss"])
+def test_a_search_over_teachers_is_not_ranked_by_closeness_to_each(tmp_path, metric):
+    teachers = {"teacher": {"type": "categorical", "vals": ["org/small", "org/large"]}}
+    (warning,) = check(tmp_path, teachers, {"name": "grid", "metric": metric}, "distill")
+    assert f"`{metric}` across teacher" in warning
+    assert check(tmp_path, teachers | {"judge": "org/rm"}, WINS, "distill") == []
+    assert check(tmp_path, RATES | {"teacher": "org/large"}, {"name": "grid", "metric": metric}, "distill") == []

@@ -208,6 +208,13 @@ def search_warnings(experiment: Experiment) -> list[str]:
             "value. Search on `eval_win_rate` with a judge, or a reward model on `eval_accuracy`, and set "
             "`smaller_is_better: false`."
         )
+    targets = [name for name in axes if name.partition(".")[0] in METHODS[experiment.method].target_keys]
+    if targets and searcher.metric not in ANSWER_METRICS | JUDGE_METRICS:
+        warnings.append(
+            f"The search compares `{searcher.metric}` across {', '.join(targets)}, which changes what a trial is "
+            "measured against, so the easiest target wins. Set `judge`, and search on `eval_win_rate` with "
+            "`smaller_is_better: false`."
+        )
     on_pairs = METHODS[experiment.method].ranks_pairs and searcher.metric.endswith(("accuracy", "accuracies"))
     if on_pairs and searcher.name != "single" and "training_args.learning_rate" in axes:
         warnings.append(

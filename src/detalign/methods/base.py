@@ -142,6 +142,8 @@ class Method(Hyperparameters):
     """The hyperparameters that a trial prints at its start."""
     loss_scale_keys: ClassVar[tuple[str, ...]] = ()
     """The hyperparameters that change the scale of the loss, so that a search cannot compare `eval_loss` over them."""
+    target_keys: ClassVar[tuple[str, ...]] = ()
+    """Those that change what the model is measured against, so that only its answers compare over them."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:

@@ -32,7 +32,8 @@ class Distill(SamplingMethod):
     default_answers: ClassVar = 1
     default_new_tokens: ClassVar = 512
     headline: ClassVar = ("teacher", "distill_beta")
-    loss_scale_keys: ClassVar = ("teacher", "distill_beta", "distill_temperature", "on_policy")
+    loss_scale_keys: ClassVar = ("distill_beta", "distill_temperature")
+    target_keys: ClassVar = ("teacher", "teacher_quantization", "on_policy", "train_on")
 
     teacher: Annotated[str | None, MAY_CHANGE | PUBLIC_NAME | UNCACHED] = None
     """The model to learn from, with the same vocabulary: a Hub id, a folder or an earlier result."""
