@@ -412,3 +412,16 @@ def test_a_student_is_distilled_on_the_servers_answers(given, server, tmp_path):
     rows = logged(train_here(given.output, "distill", given, {"max_steps": 2, "logging_steps": 1}, **own), "training")
     assert (server.loads, len(server.sampled())) == (2, 2 * PROMPTS)
     assert all(row["server_gap"] < 1e-5 and row["grad_norm"] > 0 for row in rows)
+
+
+def test_held_out_losses_come_from_the_server_and_leave_the_batch_ahead_alone(given, server, tmp_path):
+    teacher = save_tiny_model(tmp_path / "teacher", tokenizer_name=None, seed=1)
+    sampling = {"max_new_tokens": 5, "server": {"url": server.url, "overlap": True}}
+    args = {"max_steps": STEPS, "logging_steps": 1, "eval_strategy": "steps", "eval_steps": 1}
+    trial = train_here(
+        given.output, "distill", given, args, teacher=str(teacher), on_policy=sampling, eval_fraction=0.25
+    )
+    assert all(row["server_gap"] < 1e-5 and row["grad_norm"] > 0 for row in logged(trial, "training"))
+    validations = logged(trial, "validation")
+    assert all(row["eval_reverse_kl"] > 0 for row in validations)
+    assert len(server.sampled()) == STEPS * PROMPTS + 2 * len(validations)
