@@ -14,6 +14,13 @@ def multiply(a: int, b: int) -> int:
 
 
 def is_right(completions: list[list[dict]], product: list[int], **other_columns: list) -> list[float]:
-    """1 if the last number in the model's last turn is the product. Calling the tool earns nothing by itself."""
-    numbers = [re.findall(r"\d+", messages[-1]["content"].replace(",", "")) for messages in completions]
-    return [float(found[-1:] == [str(right)]) for found, right in zip(numbers, product, strict=True)]
+    """1 if the model's last turn is an answer that ends with the product. Calling the tool earns nothing by itself.
+
+    A turn with a call is no answer. Else the model learns to pass the product to a second call, and never replies.
+    """
+    scores = []
+    for (*_, last), right in zip(completions, product, strict=True):
+        is_call = last.get("tool_calls") or "tool_call" in last["content"]
+        numbers = re.findall(r"\d+", last["content"].replace(",", ""))
+        scores.append(float(not is_call and numbers[-1:] == [str(right)]))
+    return scores

@@ -10,7 +10,7 @@ hyperparameters:
   model_name: HuggingFaceTB/SmolLM2-135M-Instruct
   chat_template: experiments/tools.jinja # the model's own has no tools; remove this for one that does
   datasets: [experiments/data/products_train.jsonl] # each prompt shows one call first, or the model would never try one
-  eval_fraction: 0.15
+  eval_fraction: 0.1
   lora: {}
   judge: experiments/calculator.py:is_right
   on_policy:
@@ -22,5 +22,6 @@ hyperparameters:
     per_device_train_batch_size: 4 # prompts
     gradient_accumulation_steps: 1
     gradient_checkpointing: false
-    max_steps: 12
-    learning_rate: 5.0e-4 # far above the default, since the run has so few steps
+    max_steps: 6
+    lr_scheduler_type: constant
+    learning_rate: 4.0e-4 # far above the default, since the run has so few steps
