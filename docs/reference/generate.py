@@ -49,6 +49,7 @@ ON_POLICY_METRICS = {
     "stop_rate": "The share that end their turn.",
     "skipped_rate": "The share of prompts that gave nothing to train on.",
     "skipped_prompts": "Their count since the start.",
+    "server_gap": "With a server, the mean difference between its log-probs and ours.",
     "tools/turns": "With tools, the assistant's turns in an answer.",
     "tools/call_frequency": "The tool calls in an answer, as in TRL.",
     "tools/EVENT_frequency": "The share of calls with a `failure`, `timeout`, `malformed`, `truncation` or `print`.",
