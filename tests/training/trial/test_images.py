@@ -188,6 +188,7 @@ def test_in_bf16_zero3_gives_the_adapter_of_one_process(given, tmp_path):
         ("Qwen3-VL", "projector", ["q_proj"]),
         pytest.param("Gemma 3", "all", "all-linear", marks=SLOW),
         pytest.param("SmolVLM", False, ["q_proj"], marks=SLOW),
+        pytest.param("Gemma 4", "all", ["q_proj"], marks=SLOW),  # its encoder's q_proj only wraps a linear layer
     ],
 )
 def test_an_adapter_trains_what_train_vision_names_against_the_starting_model(

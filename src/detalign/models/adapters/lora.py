@@ -233,7 +233,7 @@ def _also_adapt(config: Any, model: Any, names: list[str]) -> None:
     elif config.target_modules != "all-linear":
         config.target_modules += f"|{exclusion_pattern(linear)}"
     if isinstance(config.exclude_modules, str):
-        others = f"(?!{exclusion_pattern(names)}$)(?:{config.exclude_modules})"
+        others = f"(?!{exclusion_pattern(linear)}$)(?:{config.exclude_modules})"
         is_needed = any(re.fullmatch(others, name) for name, _ in model.named_modules())  # else PEFT warns at each load
         config.exclude_modules = others if is_needed else None
 
