@@ -17,7 +17,7 @@ from detalign.data.images.processor import Processor
 from detalign.generation.sampler import Sampler
 from detalign.methods.records import Answer, Example
 from detalign.models.attention import interface
-from detalign.models.forward import BatchLayout
+from detalign.models.forward import BatchLayout, compile_layers
 from detalign.models.image_probe import expect_images
 from detalign.models.loading.load import make_runnable
 from detalign.models.probe import choose_layout
@@ -170,6 +170,23 @@ def test_an_image_is_decoded_once_for_sampling_and_scoring_while_the_cache_has_r
     for _ in range(2):
         np.testing.assert_equal(score_examples(scorer, examples), cached)
     assert len(decoded) == 3 * len(PICTURES)
+
+
+def test_kept_features_are_the_same_whether_sampling_or_training_came_first(saved):
+    """The sampler runs uncompiled, and a trial that resumes between two updates on a batch begins by training."""
+
+    def rounds_otherwise(graph, _):
+        return lambda *inputs: [1.001 * output for output in graph(*inputs)]
+
+    folder, found = saved("SmolVLM"), []
+    for samples_first in (True, False):
+        scorer = scorer_of(open_published(folder))
+        expect_images(scorer, examples := pairs(folder))
+        compile_layers(scorer.transformer.model.vision_model, rounds_otherwise, None)
+        if samples_first:
+            likeliest_answers(scorer, folder)
+        found.append(score_examples(scorer, examples))
+    np.testing.assert_equal(*found)
 
 
 @pytest.mark.parametrize("packing", ["auto", True])

@@ -98,9 +98,9 @@ class ImageEncoder:
         return [weight for module in self._modules() for weight in module.parameters()]
 
     def _remembered(self, image: TokenizedImage) -> Encoded:
-        """One image a call, so that its features do not depend on what the cache held, to the last bit."""
+        """One image a call, and never compiled, so that its features are the same whoever asks for them first."""
         if not (encoded := self.cache.get(image, self._placement.device)):
-            with torch.no_grad():
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 [encoded] = self._encode([image])
             self.cache.add(image, encoded)
         return encoded
