@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -21,6 +22,7 @@ from detalign.cli.main import app
 from detalign.data.images.image import Image
 from detalign.runtime.storage.run_folder import TrialFolder
 from tests.support.data import prepared, user, write_rows
+from tests.support.families import open_published
 from tests.support.images import as_url, files_in, png, tokenizer_in, write_images
 from tests.support.judging import completion
 from tests.support.plain import run_trial_here
@@ -212,3 +214,16 @@ def test_a_changed_image_stops_a_resume(model):
     Path("data/0.png").write_bytes(png(20))
     with pytest.raises(detalign.InputError, match=r"Cannot resume.*data"):
         run_trial_here(values | {"training_args": {"max_steps": 2}}, Path("trial"))
+
+
+def test_an_adapter_that_was_saved_with_only_a_tokenizer_sees_through_its_bases_processor(model):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(open_published(model), config).save_pretrained("adapter")
+    asked = {"data": [{"prompt": "Which?", "image": png(0)}], "temperature": 0, **SHORT}
+    expected = detalign.generate("adapter", **asked)
+    transformers.AutoTokenizer.from_pretrained(model).save_pretrained("adapter")
+    assert detalign.generate("adapter", **asked)[0]["responses"] == expected[0]["responses"]
+    values = {"model_name": "adapter", "datasets": ["data/pairs.jsonl"], "lora": {}, "samples": 0}
+    run_trial_here(values | {"training_args": {"max_steps": 1}}, Path("trial"))
+    assert transformers.AutoProcessor.from_pretrained(TrialFolder(Path("trial")).model).image_processor

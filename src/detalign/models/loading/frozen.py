@@ -11,7 +11,7 @@ from detalign.config.hyperparameters import Hyperparameters
 from detalign.data.images.processor import Processor
 from detalign.data.tokenize.template import ChatTemplate
 from detalign.methods.base import FrozenModel
-from detalign.models.loading.opening import Opened, open_model
+from detalign.models.loading.opening import Opened, open_model, own_processor
 from detalign.models.loading.quantization import DEQUANTIZED, published_method
 from detalign.runtime.distributed import ranks
 from detalign.runtime.sources import resolve
@@ -73,7 +73,7 @@ def _check_teacher_tokens(wanted: FrozenModel, student: str, ours: Any, theirs: 
 
 def check_teacher_sees(teacher: Opened, ours: Processor) -> None:
     """It gets the pixels that the student's processor makes, so its own must make the same."""
-    its = replace(ours, name=teacher.source.tokenizer, revision=teacher.source.tokenizer_revision)
+    its = replace(own_processor(teacher.source, ours.trust_remote_code), kwargs=ours.kwargs)
     if not its.files:
         raise InputError(f"The data has images, and the teacher {teacher.name} cannot see. Name a teacher that can.")
     mine, theirs = (one.loaded.image_processor.to_dict() for one in (ours, its))

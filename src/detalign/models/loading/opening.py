@@ -106,6 +106,7 @@ def open_model(
     """
     config = read_config(source, trust_remote_code, how_to_trust)
     tokenizer = read_tokenizer(source.tokenizer, source.tokenizer_revision, trust_remote_code)
+    set_processor(tokenizer, own_processor(source, trust_remote_code))
     is_reward_model = source.is_reward_adapter or is_classifier(config) or (to_score and bool(value_head_file(source)))
     return Opened(source, config, tokenizer, is_reward_model, trust_remote_code, how_to_trust)
 
@@ -117,13 +118,20 @@ def open_for_trial(source: ModelSource, hp: Hyperparameters) -> Opened:
     read_own = functools.partial(read_tokenizer, source.tokenizer, source.tokenizer_revision, trust)
     name = hp.tokenizer_name
     own = tokenizer = read_tokenizer(name, hp.pins.version("tokenizer", name), trust) if name else read_own()
-    if name:  # the pixels are still the model's to make
-        set_processor(tokenizer, Processor(source.tokenizer, source.tokenizer_revision, trust))
+    set_processor(tokenizer, own_processor(source, trust))  # also beside another model's tokenizer
     if name and hp.lora:  # only an adapter needs to know which tokens are new
         with contextlib.suppress(InputError):  # the model may have no tokenizer of its own
             own = read_own()
     published = PublishedTokens.of(own)
     return Opened(source, config, set_up(tokenizer, hp), hp.is_reward_model, trust, BY_SETTING, attention, published)
+
+
+def own_processor(source: ModelSource, trust_remote_code: bool) -> Processor:
+    """The one beside its tokenizer. An adapter that was saved with a tokenizer alone has its base's."""
+    beside = Processor(source.tokenizer, source.tokenizer_revision, trust_remote_code)
+    if source.tokenizer == source.weights or beside.files:
+        return beside
+    return Processor(source.weights, source.revision, trust_remote_code)
 
 
 def read_config(source: ModelSource, trust_remote_code: bool, how_to_trust: str = BY_FLAG) -> Any:
