@@ -32,6 +32,8 @@ _ABOUT_AN_IMAGE = """\
 processor = AutoProcessor.from_pretrained(name{remote})
 content = [dict(type="image", path="picture.png"), dict(type="text", text="What do you see?")]
 messages = [dict(role="user", content=content)]
+"""
+_CHAT_WITH_PROCESSOR = """\
 inputs = processor.apply_chat_template(
     messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
 )
@@ -53,6 +55,10 @@ model = PeftModel.from_pretrained(base, name)
 _SCORE = """\
 messages = [{"role": "user", "content": "Why is the sky blue?"}, {"role": "assistant", "content": "Air scatters it."}]
 inputs = tokenizer.apply_chat_template(messages, return_dict=True, return_tensors="pt")
+print(model(**inputs).logits[0, 0].item())"""
+_SCORE_WITH_PROCESSOR = """\
+messages.append(dict(role="assistant", content=[dict(type="text", text="A pear.")]))
+inputs = processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt")
 print(model(**inputs).logits[0, 0].item())"""
 
 
@@ -123,8 +129,9 @@ def _loading(folder: Path, title: str, manifest: Manifest, has_images: bool) -> 
     reward, options = method_named(manifest.method).is_reward_model, ""
     remote = ", trust_remote_code=True" * bool((manifest.settings.get("model_kwargs") or {}).get("trust_remote_code"))
     use, readers = _SCORE if reward else _CHAT, "AutoTokenizer"
-    if has_images and not reward:
-        use, readers = _ABOUT_AN_IMAGE.format(remote=remote), "AutoProcessor, AutoTokenizer"
+    if has_images:
+        use = _ABOUT_AN_IMAGE.format(remote=remote) + (_SCORE_WITH_PROCESSOR if reward else _CHAT_WITH_PROCESSOR)
+        readers = "AutoProcessor, AutoTokenizer"
     if is_adapter(folder) and not reward and _is_for_multimodal_class(folder):
         return _ON_MULTIMODAL_BASE.format(name=json.dumps(title), remote=remote, readers=readers) + use
     if is_adapter(folder):

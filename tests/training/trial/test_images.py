@@ -10,6 +10,7 @@ from PIL import Image
 from torch.nn.functional import logsigmoid
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoProcessor
 
+import detalign
 from detalign.common.errors import InputError
 from detalign.common.files import read_json
 from tests.support.families import open_published
@@ -228,6 +229,22 @@ def test_a_reward_models_update_equals_plain_pytorch(given, tmp_path):
         (-logsigmoid(chosen - rejected) / 4).backward()
     torch.optim.SGD(expected.parameters(), RATE).step()
     assert_same_update(open_published(trial.model), expected, start)
+
+
+@SLOW
+@pytest.mark.parametrize("family", ["Gemma 3", "Qwen3.5"])
+def test_a_reward_models_card_scores_an_answer_about_an_image(given, tmp_path, monkeypatch, family):
+    trial = run_here(tmp_path, given(family), {"learning_rate": 0.1}, "rm", lora={}, train_vision="all")
+    monkeypatch.chdir(tmp_path)
+    random_image(0).save("picture.png")
+    [expected] = detalign.score(
+        trial.model, [{"image": "picture.png", "prompt": "What do you see?", "response": "A pear."}]
+    )
+    for command in ("export", "merge"):
+        ckpt(command, trial.model, "--output", tmp_path / command)
+        exec((tmp_path / command / "README.md").read_text().partition("```python")[2].partition("```")[0], found := {})
+        assert "pixel_values" in found["inputs"]
+        assert found["model"](**found["inputs"]).logits.item() == pytest.approx(expected["score"], abs=1e-4)
 
 
 JUDGE = "def judge(completion_ids, **columns):\n    return [sum(ids) % 7 for ids in completion_ids]\n"
