@@ -2,12 +2,14 @@
 
 import functools
 import io
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from transformers import AutoProcessor
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as CLASSIFIERS
 
 from detalign.common.errors import InputError
 from detalign.config.generation import Sampling
@@ -214,6 +216,13 @@ def flat_positions(layout):
     for sequence in layout.sequences:
         positions[:, sequence.indices] = np.arange(len(sequence.ids))
     return positions
+
+
+def test_the_docs_say_which_of_these_families_can_be_reward_models():
+    table = (Path(__file__).parents[2] / "docs" / "models.md").read_text().partition("## Families that see")[2]
+    rows = [line.split(" | ") for line in table.split("\n\n")[2].splitlines()[2:]]
+    kinds = {seeing.family.model_type for seeing in SEEING.values()}
+    assert {row[1].strip("`"): row[3] == "yes" for row in rows} == {kind: kind in CLASSIFIERS for kind in kinds}
 
 
 def test_a_model_without_an_encoder_is_refused(saved):
