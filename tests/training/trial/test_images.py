@@ -2,6 +2,7 @@
 
 import functools
 import math
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoPro
 import detalign
 from detalign.common.errors import InputError
 from detalign.common.files import read_json
+from detalign.runtime.storage.run_folder import TrialFolder
 from tests.support.families import open_published
 from tests.support.plain import (
     BETA,
@@ -20,6 +22,7 @@ from tests.support.plain import (
     assert_same_run,
     assert_same_update,
     logged,
+    rewind,
     train,
     train_here,
     train_twice,
@@ -209,6 +212,27 @@ def test_an_adapter_trains_what_train_vision_names_against_the_starting_model(
 
 
 @SLOW
+@pytest.mark.parametrize("family", ["Qwen3-VL", "Gemma 3"])
+def test_an_sft_update_on_images_in_later_turns_equals_plain_pytorch(given, tmp_path, family):
+    given, rows = SimpleNamespace(**vars(given(family))), []
+    expected, total, tokens = open_published(given.model), 0, 0
+    for turns in [([0], [1]), ([0], [2]), ([], [1]), ([], [0])]:
+        messages, images = [], []
+        for one in (row(0, shown) for shown in turns):
+            messages, images = messages + one["prompt"], images + one["images"]
+            inputs, answer = next(sequences(given, one | {"prompt": messages, "images": images}))
+            total, tokens = total - logp(expected, inputs, answer), tokens + len(answer)
+            messages += one["chosen"]
+        rows.append({"messages": messages, "images": images})
+    (total / tokens).backward()
+    torch.optim.SGD(expected.parameters(), RATE).step()
+
+    given.data = write_rows(given.folder / "chats.jsonl", rows)
+    trial = run_here(tmp_path, given, {}, "sft", train_vision="all", eval_datasets=[], eval_fraction=0)
+    assert_same_update(open_published(trial.model), expected, open_published(given.model))
+
+
+@SLOW
 def test_a_reward_models_update_equals_plain_pytorch(given, tmp_path):
     given = SimpleNamespace(**vars(given("Gemma 3")))
     config, processor = (
@@ -258,6 +282,22 @@ def test_sampling_under_zero3_resumes_to_the_last_bit(given, tmp_path):
     settings = {"on_policy": {"answers": 2, "max_new_tokens": 3, "judge": f"{tmp_path}/judge.py:judge"}}
     settings |= {"lora": {}, "train_vision": "projector", "eval_datasets": [given("Qwen3-VL").held_out]}
     assert_same_run(*train_twice(tmp_path, "dpo", given("Qwen3-VL"), args, slots=2, **settings))
+
+
+@SLOW
+def test_grpo_resumes_between_two_updates_on_a_batch(given, tmp_path):
+    (tmp_path / "judge.py").write_text(JUDGE)
+    args = {"optim": "adamw_torch", "learning_rate": 3e-3, "max_steps": 4, "gradient_accumulation_steps": 1}
+    args |= {"save_strategy": "steps", "save_steps": 3, "save_total_limit": 9}
+    settings = {"on_policy": {"answers": 3, "max_new_tokens": 3, "judge": f"{tmp_path}/judge.py:judge"}}
+    run = functools.partial(run_here, tmp_path, given("Qwen3-VL"), args, "grpo", kl_beta=0.5, num_iterations=2)
+    trial = run(**settings)
+    unbroken = TrialFolder(shutil.copytree(trial.path, tmp_path / "unbroken"))
+    rewind(trial, 3)
+    saved_at = trial.checkpoint(3).stat().st_mtime_ns
+    assert_same_run(run(**settings), unbroken)
+    assert trial.checkpoint(3).stat().st_mtime_ns == saved_at, "the trial started again instead of resuming"
+    assert [step["kl"] > 0 for step in logged(trial, "training")] == [False, True, True, True]
 
 
 def test_a_merged_export_opens_with_the_processor_as_it_was_trained(given, tmp_path, monkeypatch):
