@@ -350,3 +350,15 @@ def test_an_adapter_goes_on_with_another_part_of_the_encoder(given, tmp_path, fi
 def test_a_split_that_cannot_work_is_refused(given, tmp_path, split, settings, cause):
     with pytest.raises(InputError, match=cause):
         train(tmp_path / "run", "dpo", given("Gemma 3"), split, slots=2, **settings)
+
+
+def test_a_named_reference_must_prepare_images_as_the_policy_does(given, tmp_path):
+    own = given("SmolVLM")
+    reference = shutil.copytree(own.model, tmp_path / "reference")
+    trial = train_here(tmp_path / "alike", "dpo", own, {"max_steps": 1}, ref_model_name=str(reference))
+    assert logged(trial, "training")[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+    processor = AutoProcessor.from_pretrained(reference)
+    processor.image_processor.image_mean = [0.1, 0.2, 0.3]
+    processor.save_pretrained(reference)
+    with pytest.raises(InputError, match=r"The reference .* Their processors differ in: image_mean"):
+        train_here(tmp_path / "other", "dpo", own, ref_model_name=str(reference))

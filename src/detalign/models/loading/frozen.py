@@ -71,17 +71,17 @@ def _check_teacher_tokens(wanted: FrozenModel, student: str, ours: Any, theirs: 
         )
 
 
-def check_teacher_sees(teacher: Opened, ours: Processor) -> None:
-    """It gets the pixels that the student's processor makes, so its own must make the same."""
-    its = replace(own_processor(teacher.source, ours.trust_remote_code), kwargs=ours.kwargs)
+def check_sees_alike(role: str, frozen: Opened, ours: Processor) -> None:
+    """A reference or teacher gets the pixels that the policy's processor makes, so its own must make the same."""
+    its = replace(own_processor(frozen.source, ours.trust_remote_code), kwargs=ours.kwargs)
     if not its.files:
-        raise InputError(f"The data has images, and the teacher {teacher.name} cannot see. Name a teacher that can.")
+        raise InputError(f"The data has images, and the {role} {frozen.name} cannot see. Name a {role} that can.")
     mine, theirs = (one.loaded.image_processor.to_dict() for one in (ours, its))
     if differing := sorted(key for key in mine.keys() | theirs.keys() if mine.get(key) != theirs.get(key)):
         raise InputError(
-            f"The teacher {teacher.name} prepares images in another way than the student, and both must see the same "
-            f"pixels. Their processors differ in: {', '.join(differing)}. Name another teacher, or give both the same "
-            "values with `processor_kwargs`."
+            f"The {role} {frozen.name} prepares images in another way than the model that is trained, and both must "
+            f"see the same pixels. Their processors differ in: {', '.join(differing)}. Name another {role}, or give "
+            "both the same values with `processor_kwargs`."
         )
 
 

@@ -14,7 +14,7 @@ from detalign.methods.records import Example
 from detalign.models.divergence import Lesson
 from detalign.models.head import Head, logits_from
 from detalign.models.image_probe import probe_images
-from detalign.models.loading.frozen import check_teacher_sees, is_published_quantized, teacher_quantization
+from detalign.models.loading.frozen import check_sees_alike, is_published_quantized, teacher_quantization
 from detalign.models.loading.inference import InferenceModel
 from detalign.models.loading.opening import Opened
 from detalign.models.scorer import Scorer
@@ -57,7 +57,7 @@ class Teacher:
         """Checks, at the first image, that it can see them. All ranks must call it with the same examples."""
         sequences = (ids for one in examples for ids in (one.prompt, *(answer.ids for answer in one.answers)))
         if not self._has_seen_images and (ids := next(filter(has_images, sequences), None)) is not None:
-            check_teacher_sees(self._opened, processor := images_in(ids)[0].image.processor)
+            check_sees_alike("teacher", self._opened, processor := images_in(ids)[0].image.processor)
             probe_images(self._scorer, processor)
             self._has_seen_images = True
 

@@ -7,6 +7,7 @@ from typing import Any
 from detalign.common.errors import InputError
 from detalign.config.judge import JudgeSettings
 from detalign.config.settings import Settings
+from detalign.data.images.processor import processor_of
 from detalign.data.prepare import PreparedData, prepare
 from detalign.data.tokenize.ranking import EQUAL_ONCE_CUT
 from detalign.data.tokenize.truncation import NO_ROOM
@@ -15,7 +16,13 @@ from detalign.generation.judges.reward_model import HOW_TO_TRUST, cannot_load
 from detalign.methods import Method
 from detalign.methods.base import FrozenModel
 from detalign.methods.records import Examples, ExampleStream
-from detalign.models.loading.frozen import is_published_quantized, naming_its_setting, open_frozen, teacher_quantization
+from detalign.models.loading.frozen import (
+    check_sees_alike,
+    is_published_quantized,
+    naming_its_setting,
+    open_frozen,
+    teacher_quantization,
+)
 from detalign.models.loading.opening import Opened, open_for_trial, read_config
 from detalign.models.loading.unlearnt import has_unlearnt_tokens
 from detalign.models.memory.report import Fit, estimate_fit
@@ -155,6 +162,8 @@ def read_inputs(
     is_unknown = hp.streaming or hp.tool_code  # the tools' schemas and observations make a prompt longer
     longest = max_length if hp.max_length or is_unknown else min(_longest_sequence(hp, prepared), max_length)
     for role, wanted in hp.frozen_models.items():
+        if wanted.name and prepared.report.images:
+            check_sees_alike(role, frozen[role], processor_of(tokenizer))
         if wanted.divergence and (most := frozen[role].limit) < longest:
             raise InputError(
                 f"`{wanted.setting}`: {wanted.name} reads at most {most:,} tokens, and a prompt with its answer may "
