@@ -15,7 +15,15 @@ from detalign.data.images.processor import processor_of
 from detalign.data.read.locate import locate
 from detalign.data.report.sources import source_warnings
 from detalign.data.report.summary import DataReport, build_report, counted_lines
-from detalign.data.splits.held_out import MOST_HELD_OUT, SourceSplit, apply_weight, assign_splits, column, examples_of
+from detalign.data.splits.held_out import (
+    MOST_HELD_OUT,
+    SourceSplit,
+    apply_weight,
+    assign_splits,
+    column,
+    examples_of,
+    images_only_held_out,
+)
 from detalign.data.splits.stream import Stream
 from detalign.data.store.building import FILTERED, Store
 from detalign.data.store.stored import StoredExamples
@@ -96,7 +104,8 @@ def prepare(
     if hp.streaming:
         held_out = set(column(splits, "eval", "prompt_key").tolist())
         reported = {(seen.place, seen.name) for split in splits for seen in split.stored.unread}
-        train = Stream([part for part, _ in located], store.encoder, held_out, hp.shuffle, head.fingerprint, reported)
+        parts, images = [part for part, _ in located], images_only_held_out(splits)
+        train = Stream(parts, store.encoder, held_out, images, hp.shuffle, head.fingerprint, reported)
     return PreparedData(train, examples_of(splits, "eval"), report, splits, recipe)
 
 

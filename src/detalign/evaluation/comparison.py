@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from detalign.config.answer_metrics import AGREEMENT, FLAG_METRICS, PART_SCORE
+from detalign.data.images.linking import linked_by_images
 from detalign.evaluation import intervals
 from detalign.evaluation.conditions import Conditions
 from detalign.evaluation.intervals import Estimate
@@ -70,10 +71,15 @@ class AnswerPair:
     """Of the prompt's images, as data URLs."""
 
 
+def _independent(pairs: Sequence[AnswerPair]) -> list[str]:
+    """A key for each pair. An interval counts those with the same prompt, or the same image, as one."""
+    return linked_by_images([pair.key for pair in pairs], (pair.thumbnails for pair in pairs))
+
+
 def share_of(pairs: Sequence[AnswerPair], looks: int = 1) -> Estimate:
     """The win rate of judged pairs."""
     wins: list[Any] = [pair.win for pair in pairs]
-    return intervals.mean(intervals.prompt_means([pair.key for pair in pairs], wins), (0, 1), looks)
+    return intervals.mean(intervals.prompt_means(_independent(pairs), wins), (0, 1), looks)
 
 
 def answer_estimates(keys: Sequence[str], answers: Sequence[JudgedAnswer]) -> dict[str, Estimate]:
@@ -166,7 +172,7 @@ class Comparison:
             scores = [one.score for pair in self.pairs for one in (pair.answer, pair.baseline) if one.score is not None]
             for at in self._forfeited:
                 answers[at] = dataclasses.replace(answers[at], score=min(scores, default=None))
-        return answer_estimates([pair.key for pair in self.pairs], answers)
+        return answer_estimates(_independent(self.pairs), answers)
 
     @cached_property
     def baseline_metrics(self) -> dict[str, float]:
@@ -179,7 +185,7 @@ class Comparison:
         longer_by = [len(pair.answer.text) - len(pair.baseline.text) for pair in judged]
         wins: list[Any] = [pair.win for pair in judged]
         plain = share_of(judged, looks)
-        controlled = intervals.length_controlled([pair.key for pair in judged], wins, longer_by, looks)
+        controlled = intervals.length_controlled(_independent(judged), wins, longer_by, looks)
         # It only takes credit away: answers that lose by being too short are still wrong.
         capped = map(min, dataclasses.astuple(plain), dataclasses.astuple(controlled))
         return {"eval_win_rate": plain, "eval_lc_win_rate": Estimate(*capped)}

@@ -8,7 +8,7 @@ import numpy as np
 
 from detalign.data.account.counts import SHOWN, RowCounts
 from detalign.data.report.sources import account_lines, source_account
-from detalign.data.splits.held_out import LEAKED, SourceSplit, column
+from detalign.data.splits.held_out import LEAKED, SourceSplit, column, image_hashes
 from detalign.data.tokenize.encoding import Recipe
 
 
@@ -121,6 +121,9 @@ def build_report(
     findings.add(
         "marked for training, though its prompt is held out too", _locations(splits, shared), int(shared.sum())
     )
+    if held_out_images := set().union(*image_hashes(splits, "eval")):
+        shared = np.array([not held_out_images.isdisjoint(own) for own in image_hashes(splits, "train")], bool)
+        findings.add("trained on, though its image is held out too", _locations(splits, shared), int(shared.sum()))
 
     lost = np.maximum(untruncated - lengths, 0)  # in SFT, a later turn may become the prompt
     sides = {"prompt": 0, "chosen": 1, "rejected": 2} if paired else {"prompt": 0, "answer": 1}

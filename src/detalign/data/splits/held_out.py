@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from detalign.data.account.counts import RowCounts
 from detalign.data.examples import IndexedExamples, indexed
+from detalign.data.images.linking import linked_by_images
 from detalign.data.question_keys import QUESTION
 from detalign.data.reader import HELD_OUT, TRAIN, UNMARKED
 from detalign.data.store.stored import StoredExamples
@@ -40,6 +41,20 @@ def column(splits: list[SourceSplit], role: str, name: str) -> Any:
     return np.concatenate(parts) if parts else np.empty(0, np.uint64)
 
 
+def image_hashes(splits: list[SourceSplit], role: str) -> list[list[bytes]]:
+    """Those of each example of a whole split. It is empty if the data has no images."""
+    if not any(split.stored.images_read_by for split in splits):
+        return []
+    return [own for split in splits for own in split.stored.image_hashes(getattr(split, role))]
+
+
+def images_only_held_out(splits: list[SourceSplit]) -> set[str]:
+    """The hashes of the images that were held out from the training sources, and that no training row shows."""
+    own = [split for split in splits if split.role == "train"]
+    held_out, trained = (set().union(*image_hashes(own, role)) for role in ("eval", "train"))
+    return {image.hex() for image in held_out - trained}
+
+
 def questions_of(splits: list[SourceSplit], role: str) -> Any:
     """The QUESTION records of a whole split."""
     found = [np.empty(0, QUESTION)]
@@ -68,9 +83,11 @@ def assign_splits(splits: list[SourceSplit], fraction: float, eval_is_named: boo
                 undivided.append(split)
 
     keys = column(undivided, "train", "prompt_key")
+    if images := image_hashes(undivided, "train"):
+        keys = np.array(linked_by_images(keys.tolist(), images), np.uint64)
     chosen = lowest_prompts(keys, min(round(fraction * len(keys)), MOST_HELD_OUT)) if fraction else keys[:0]
     for split in undivided:
-        held = np.isin(split.stored.field("prompt_key"), chosen)
+        held, keys = np.isin(keys[: len(split.train)], chosen), keys[len(split.train) :]
         split.train, split.eval = np.flatnonzero(~held), np.flatnonzero(held)
 
     held_out = column(splits, "eval", "prompt_key")

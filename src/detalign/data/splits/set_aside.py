@@ -20,6 +20,7 @@ from detalign.data.conversation import Turn, Unusable
 from detalign.data.identity import prefix_identity
 from detalign.data.images.finding import ImageFinder, is_url, unwrapped
 from detalign.data.images.image import Image
+from detalign.data.images.linking import linked_by_images
 from detalign.data.layouts.columns import check_renamed, listing, prompt_layout
 from detalign.data.layouts.fields import Fields, FindImage, unread_image
 from detalign.data.layouts.images import with_images_as
@@ -79,8 +80,11 @@ def _rows(part: Part) -> Iterator[Row]:
     return (row for index in range(len(part.files)) for row in part.saved_rows(index))
 
 
-def _image_unless_on_the_web(finder: ImageFinder, value: Any) -> Image:
-    return unread_image(given) if is_url(given := unwrapped(value)) else finder(value)
+def _noted_image(finder: ImageFinder, hashes: list[str], value: Any) -> Image:
+    """Adds its hash to `hashes`. One on the web is known by its address."""
+    image = unread_image(given) if is_url(given := unwrapped(value)) else finder(value)
+    hashes.append(image.sha256)
+    return image
 
 
 def _line(row: dict[str, Any]) -> bytes:
@@ -95,9 +99,11 @@ def _keys(part: Part) -> list[bytes | None]:
     check_renamed(part.name, part.source.columns, head)
     openings: list[bytes | None] = []
     wholes: list[bytes | None] = []
+    images: list[list[str]] = []
     for row in _rows(part):
+        images.append([])
         with part.naming(row):
-            find_image = functools.partial(_image_unless_on_the_web, part.image_finders[row.file])
+            find_image = functools.partial(_noted_image, part.image_finders[row.file], images[-1])
             asked = _asked(part.flattened(row).values, part.source.columns, find_image)
         for keys, turns in ((openings, asked[:1]), (wholes, asked)):
             keys.append(hashlib.blake2b(ascii(turns).encode(), digest_size=12).digest() if asked else None)
@@ -110,7 +116,7 @@ def _keys(part: Part) -> list[bytes | None]:
     keys = wholes if 2 * max(counts.values()) > counts.total() else openings
     if len(set(filter(None, keys))) < 2:
         raise InputError(f"All rows of {part.name} have the same prompt, so none can be set aside.")
-    return keys
+    return linked_by_images(keys, (own if key else () for key, own in zip(keys, images, strict=True)))
 
 
 def _asked(row: dict[str, Any], renamed: dict[str, str], find_image: FindImage) -> list[str]:

@@ -58,6 +58,7 @@ class Stream:
         parts: list[Part],
         encoder: Encoder,
         held_out: set[int],
+        held_out_images: set[str],
         shuffle: bool,
         head: str,
         reported: set[tuple[str, str]],
@@ -66,7 +67,7 @@ class Stream:
 
         `reported` are the unread columns and keys of those rows. Any that come later are logged.
         """
-        self._reported = reported
+        self._reported, self._held_out_images = reported, held_out_images
         self._parts, self._encoder, self._held_out, self._shuffle = parts, encoder, held_out, shuffle
         sizes = [[file if "://" in file else Path(file).stat().st_size for file in part.files] for part in parts]
         mix = [(part.limit, part.source.weight) for part in parts]
@@ -148,6 +149,8 @@ class Stream:
                 message = f"Warning: `{seen.name}` is not read, and the first rows had none ({reader.location(row)})."
                 progress.print(visible(message), style="yellow")
         held_out = mark == HELD_OUT or (mark != TRAIN and outcome.prompt_key in self._held_out)
+        if self._held_out_images and outcome.conversation:
+            held_out |= any(image.sha256 in self._held_out_images for image in outcome.conversation.images)
         if outcome.encoded and not held_out:
             self._questions.extend(itertools.chain.from_iterable(questions_in(outcome)))
         for reason in (outcome.dropped + [LEAKED] * held_out * len(outcome.encoded)) * count:

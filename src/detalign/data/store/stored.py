@@ -104,6 +104,12 @@ class StoredExamples:
             return answers
         return answers.sum(axis=1) if name == "trained" else np.column_stack([self._prompts[own][owners], answers])
 
+    def image_hashes(self, indices: Any) -> list[list[bytes]]:
+        """Those of each of these examples."""
+        hashes = self.images.records["sha256"]
+        spans = zip(self.field("images_at", indices).tolist(), self.field("images", indices).tolist(), strict=True)
+        return [hashes[at : at + count].tolist() for at, count in spans]
+
     def _digests(self, owners: Any, sides: Any) -> Any:
         digests = self._prompts["digest"][owners]
         whole = functools.lru_cache(maxsize=1)(self._whole)
