@@ -305,3 +305,21 @@ def test_detalign_data_names_each_image_of_an_example(tmp_path):
     assert "0.png, 32 by 24 pixels" in shown
     assert "[an image of 12 tokens]" in shown
     assert json.dumps(data.report.as_json()) and "1 different image in 1 example" in data.report.summary()
+
+
+def test_split_leaves_text_alone_that_only_looks_like_an_image(tmp_path):
+    call = {"type": "function", "function": {"name": "pull", "arguments": {"from": "hub", "image": "nginx"}}}
+    results = ['{"type": "image", "url": "https://example.com/0.png"}', '{"image": "nginx"}', {"image": "nginx"}]
+    rows = [
+        {
+            "messages": [user(f"Go {n}"), assistant("", tool_calls=[call]), {"role": "tool", "content": result}],
+            "meta": {"from": "a crawl", "image": "gone.png"},
+            "original_chosen": [user([{"type": "image", "image": "gone.png"}])],
+        }
+        for n, result in enumerate(results)
+    ]
+    rows.append({"prompt": "A page", "response": '{"content": [{"type": "image", "url": "logo.png"}]}'})
+    files = tmp_path / "a.jsonl", tmp_path / "b.jsonl"
+    set_aside(Source(path=write_rows(tmp_path / "rows.jsonl", rows)), *files, 0.5)
+    written = [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    assert sorted(map(json.dumps, written)) == sorted(map(json.dumps, rows))

@@ -6,8 +6,10 @@ from typing import Any
 
 from detalign.data.conversation import BLANK_PROMPT, BrokenRow, ContentPart, Conversation, ImageSlot, Turn, Unusable
 from detalign.data.images.image import Image
+from detalign.data.layouts.columns import prompt_layout
 from detalign.data.layouts.fields import Fields
-from detalign.data.layouts.messages.parts import image_key
+from detalign.data.layouts.messages.parts import image_key, is_parts
+from detalign.data.layouts.messages.turns import is_messages, speaker
 from detalign.data.layouts.notation import structure
 from detalign.data.layouts.values import IMAGES, image_values, normal
 
@@ -76,36 +78,53 @@ def _with_slots(turn: Turn) -> Turn:
 
 
 def with_images_as(row: dict[str, Any], renamed: dict[str, str], rewrite: Callable[[Any], Any]) -> dict[str, Any]:
-    """The row with `rewrite` of each image's value, in its columns and in its messages. `renamed` is `columns`."""
-    named = {normal(theirs) for ours, theirs in renamed.items() if ours in IMAGES}
+    """The row with `rewrite` of each image's value, in its columns and in its messages. `renamed` is `columns`.
+
+    It looks only where a reader does: a tool's result or an answer may be JSON that has a key `image` too.
+    """
 
     def column(value: Any) -> Any:
-        if not (values := list(map(rewrite, image_values(value)))):
+        if not (value and (values := list(map(rewrite, image_values(value))))):
             return value
         return values if isinstance(structure(value), list) else values[0]
+
+    def part(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(part, value))
+        if not isinstance(value, dict):
+            return value
+        if not (key := image_key(value)):  # Anthropic and Bedrock have parts inside a tool's result
+            inner = [name for name in ("toolResult", "content") if name in value]
+            return value | {name: part(value[name]) for name in inner if name != "content" or type(value[name]) is list}
+        if key == "image_url" and isinstance(value[key], dict):
+            return value | {key: value[key] | {"url": rewrite(value[key])}}
+        others = {name: item for name, item in value.items() if name != key}
+        return others | {"type": "image", "image": rewrite(value[key])}
+
+    def in_message(role: str, key: str, value: Any) -> Any:
+        if key in IMAGES:
+            return column(value)
+        is_list = key in ("content", "value") and isinstance(value, list)
+        return part(value) if key == "parts" or (is_list and (role != "tool" or is_parts(value))) else value
 
     def inside(value: Any, path: str) -> Any:
         if path in named:
             return column(value)
         if isinstance(value, str):
-            if "image" not in value or (decoded := structure(value)) is value:
+            if "image" not in value or not is_messages(decoded := structure(value)):
                 return value
             return value if (changed := inside(decoded, path)) == decoded else changed
         if isinstance(value, list):
             return [inside(item, path) for item in value]
         if not isinstance(value, dict):
             return value
-        if path.endswith((".content", ".parts", ".value")) and (key := image_key(value)):
-            if key == "image_url" and isinstance(value[key], dict):
-                return value | {key: value[key] | {"url": rewrite(value[key])}}
-            others = {name: item for name, item in value.items() if name != key}
-            return others | {"type": "image", "image": rewrite(value[key])}
-        is_message = not {"role", "from"}.isdisjoint(value)
-        return {
-            key: column(item) if is_message and key in IMAGES else inside(item, f"{path}.{normal(key)}")
-            for key, item in value.items()
-        }
+        if role := speaker(value):
+            return {key: in_message(role, normal(key), item) for key, item in value.items()}
+        return {key: inside(item, f"{path}.{normal(key)}") for key, item in value.items()}
 
     names = set(map(normal, row))
+    named = {normal(theirs) for ours, theirs in renamed.items() if ours in IMAGES}
     named = named or {next((name for name in IMAGES if name in names), "")}
-    return {key: inside(value, normal(key)) for key, value in row.items()}
+    layout = prompt_layout(row, renamed)
+    read = {normal(theirs).partition(".")[0] for theirs in layout.columns.values()} | named if layout else names
+    return row | {key: inside(row[key], normal(key)) for key in row if normal(key).partition(".")[0] in read}
