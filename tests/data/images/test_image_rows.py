@@ -3,6 +3,7 @@
 import base64
 import csv
 import http.server
+import io
 import json
 import os
 import shutil
@@ -15,7 +16,9 @@ import pytest
 
 from detalign.common.errors import InputError
 from detalign.config.sections import Source
+from detalign.data.images.finding import unwrapped
 from detalign.data.images.ids import has_images
+from detalign.data.images.image import Image
 from detalign.data.read.part import Part
 from detalign.data.report.display import show_examples
 from detalign.data.report.dump import write_dump
@@ -24,6 +27,7 @@ from detalign.data.training_prompts import training_prompts
 from detalign.methods.losses.mismatch import Mismatched
 from tests.support.data import assistant, prepared, read, user, write_rows
 from tests.support.images import as_url, files_in, png, read_seeing, said, seeing_tokenizer, write_images
+from tests.support.vision import random_image
 
 SLOT, WHY = {"type": "image"}, {"type": "text", "text": "Why?"}
 SIDES = {"chosen": "Yes", "rejected": "No"}
@@ -323,3 +327,8 @@ def test_split_leaves_text_alone_that_only_looks_like_an_image(tmp_path):
     set_aside(Source(path=write_rows(tmp_path / "rows.jsonl", rows)), *files, 0.5)
     written = [json.loads(line) for file in files for line in file.read_text().splitlines()]
     assert sorted(map(json.dumps, written)) == sorted(map(json.dumps, rows))
+
+
+def test_a_thumbnail_has_the_pixels_and_not_the_files_comment():
+    random_image(0).save(file := io.BytesIO(), "JPEG", comment=b"Patient 7")
+    assert b"Patient" not in unwrapped(Image.of_bytes(file.getvalue()).thumbnail())

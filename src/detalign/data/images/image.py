@@ -69,6 +69,7 @@ class Image:
             if longest:
                 picture.draft(None, (longest, longest))  # a JPEG is then decoded at a fraction of its size
             upright = _in_rgb(ImageOps.exif_transpose(picture))
+        upright.info = {}  # Pillow would copy the file's comment into each thumbnail, and to an endpoint
         if longest:
             upright.thumbnail((longest, longest))
         return upright
