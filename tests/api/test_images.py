@@ -74,6 +74,14 @@ def test_generate_answers_about_images_as_plain_transformers_does(model):
     assert CliRunner().invoke(app, command, catch_exceptions=False).exit_code == 0
 
 
+def test_an_address_given_with_a_prompt_is_fetched_each_time(model, monkeypatch):
+    files = [png(2), png(0)]
+    monkeypatch.setattr("detalign.data.images.finding._fetch", lambda _: files.pop())
+    for _ in range(2):
+        detalign.generate(model, "What?", images="https://example.com/now.png", fetch_images=True, max_new_tokens=1)
+    assert not files
+
+
 def test_generate_refuses_images_that_it_cannot_show(model, tiny_llama):
     for name, prompt, images, message in [
         (model, "What?", "gone.png", "`--image`: the image gone.png is missing.$"),

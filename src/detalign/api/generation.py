@@ -189,11 +189,11 @@ def _on_each_rank(work: Any, ask: object) -> None:
 
 
 def _found(pictures: list[Picture], may_fetch: bool) -> list[Any]:
-    from detalign.data.images.finding import ImageFinder, downloads_of
+    from detalign.data.images.finding import ImageFinder
     from detalign.data.images.image import BadImage
 
     # These paths are the user's own, and may lead anywhere.
-    finder = ImageFinder(str(Path.cwd()), Path.cwd().anchor, may_fetch, downloads_of("--image", cache_folder()))
+    finder = ImageFinder(str(Path.cwd()), Path.cwd().anchor, may_fetch)
     try:
         return [finder(image_file(one) or os.path.expanduser(one)) for one in pictures]  # noqa: PTH111 (it may be a URL)
     except (BadImage, TypeError) as error:

@@ -16,7 +16,7 @@ import pytest
 
 from detalign.common.errors import InputError
 from detalign.config.sections import Source
-from detalign.data.images.finding import unwrapped
+from detalign.data.images.finding import ImageFinder, downloads_of, unwrapped
 from detalign.data.images.ids import has_images
 from detalign.data.images.image import Image
 from detalign.data.read.part import Part
@@ -332,3 +332,12 @@ def test_split_leaves_text_alone_that_only_looks_like_an_image(tmp_path):
 def test_a_thumbnail_has_the_pixels_and_not_the_files_comment():
     random_image(0).save(file := io.BytesIO(), "JPEG", comment=b"Patient 7")
     assert b"Patient" not in unwrapped(Image.of_bytes(file.getvalue()).thumbnail())
+
+
+def test_a_worker_keeps_what_another_fetched_while_it_waited(tmp_path, monkeypatch):
+    monkeypatch.setattr("detalign.data.images.finding._fetch", lambda address: png(int(address[-1])))
+    first, second = (ImageFinder(may_fetch=True, downloads=downloads_of("rows", tmp_path)) for _ in range(2))
+    claim = second.downloads.claim
+    monkeypatch.setattr(second.downloads, "claim", lambda: first("https://example.com/0") and claim())
+    assert second("https://example.com/1").read() == B
+    assert {A, B} <= {file.read_bytes() for file in first.downloads.path.iterdir()}

@@ -62,7 +62,7 @@ class ImageFinder:
     """The folder that they may not leave."""
     may_fetch: bool = False
     downloads: Entry | None = None
-    """It grows by a file for each address, so that none is fetched twice."""
+    """It grows by a file for each address, so that none is fetched twice. Without it, none is kept."""
 
     def __call__(self, value: Any) -> Image:
         if isinstance(given := unwrapped(value), bytes):
@@ -103,16 +103,26 @@ class ImageFinder:
         return str(given) if is_url(given := unwrapped(value)) else self(value).reference(folder)
 
     def _downloaded(self, address: str) -> Image:
-        assert self.downloads
+        if not self.downloads:
+            return Image.of_bytes(_fetch(address))
         if not (path := self.downloads.path / hash_value(address)).exists():
             data = _fetch(address)
             Image.of_bytes(data).decode()  # a server's error page must not be kept
-            if not self.downloads.path.is_dir():
-                self.downloads.get_or_build(lambda _: {"source": "images from the web"})
             with self.downloads.writing():
+                _create(self.downloads)
                 write_atomically(path, data)
         # The bytes, since a file that names this image must outlive the cache.
         return Image.of_bytes(path.read_bytes())
+
+
+def _create(downloads: Entry) -> None:
+    """`get_or_build` would take what another worker has added meanwhile for damage, and delete it."""
+    if not downloads.path.is_dir() and downloads.claim():
+        try:
+            if not downloads.path.is_dir():
+                downloads.commit({"source": "images from the web"})
+        finally:
+            downloads.unlock()
 
 
 def _fetch(address: str) -> bytes:
