@@ -1,6 +1,6 @@
 """How data preparation scales, what a stream and long ranked lists hold in memory, and preparation beside TRL's.
 
-    python benchmarks/data.py [--sizes 100000 1000000] [--trl-rows 5000] [--only scaling streaming trl lists]
+    python benchmarks/data.py [--sizes 100000 1000000] [--trl-rows 5000] [--only scaling streaming trl lists images]
 
 The rows are made-up conversations; for scaling and streaming, one exchange of a few words, for SFT.
 Every preparation starts from a JSONL file and an empty cache. TRL gets the same file and tokenizer, and the better of
@@ -10,14 +10,17 @@ small to matter. CPU seconds include the workers, so they hold on a busy machine
 
 import argparse
 import functools
+import io
 import itertools
 import json
+import multiprocessing
 import os
 import random
 import resource
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +103,42 @@ def long_lists(folder: Path, tokenizer: Any) -> None:
     )
 
 
+def write_images(path: Path, rows: int) -> None:
+    """JPEGs of 400 by 300 pixels, each another, in one row group as pandas writes them."""
+    import pyarrow.parquet
+    from PIL import Image
+
+    def row(number: int) -> dict[str, Any]:
+        picture = Image.frombytes("RGB", (40, 30), random.Random(number).randbytes(3600)).resize((400, 300))
+        picture.save(file := io.BytesIO(), "JPEG")
+        return {"image": {"bytes": file.getvalue()}, "question": "What is it?", "chosen": "Noise", "rejected": "A cat"}
+
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(map(row, range(rows)))), path)
+
+
+def prepare_images(path: Path) -> tuple[float, int]:
+    """CPU seconds and peak bytes. One core, so that no worker holds memory of its own."""
+    from detalign.data.images.processor import processor_of
+    from detalign.data.tokenize.tokenizer import read_tokenizer
+
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    tokenizer = read_tokenizer("HuggingFaceTB/SmolVLM-256M-Instruct", None, False)
+    assert processor_of(tokenizer).loaded
+    cpu = timed(functools.partial(ours, str(path), tokenizer, "dpo"))[1]
+    return cpu, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def images(folder: Path) -> None:
+    print("images  Parquet MB  CPU ms an image  peak GiB")
+    # Each task gets a new process, so that no peak is another's.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        for rows in (250, 2500):
+            pool.submit(write_images, path := folder / f"{rows}.parquet", rows).result()
+            cpu, peak = pool.submit(prepare_images, path).result()
+            size = path.stat().st_size / 1e6
+            print(f"{rows:6,}  {size:10.0f}  {1000 * cpu / rows:15.1f}  {peak / 2**30:8.2f}", flush=True)
+
+
 def beside_trl(folder: Path, rows: int, tokenizer: Any) -> None:
     import datasets
     import transformers
@@ -143,7 +182,7 @@ def main() -> None:
     parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--trl-rows", type=int, default=5000)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parts = ["scaling", "streaming", "trl", "lists"]
+    parts = ["scaling", "streaming", "trl", "lists", "images"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     args = parser.parse_args()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -156,6 +195,8 @@ def main() -> None:
         folder = Path(name)
         sizes = sorted(args.sizes) if {"scaling", "streaming"} & set(args.only) else []
         files = {rows: write_rows(folder / f"{rows}.jsonl", rows, 3, "sft") for rows in sizes}
+        if "images" in args.only:
+            images(folder)
         if "lists" in args.only:  # these two first, while no other work has left its memory behind
             long_lists(folder, tokenizer)
         if "streaming" in args.only:
