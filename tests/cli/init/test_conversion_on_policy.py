@@ -73,7 +73,7 @@ SOUND_TYPES = dict.fromkeys(("reward_weights", "vllm_server_base_url", "normaliz
         ("a.yaml", GRPO | {"normalize_advantages": True}, {"grpo_loss": "rloo", "scale_rewards": "batch"}),
         ("a.yaml", GRPO | {"loss_type": "grpo", "importance_sampling_level": "sequence"}, {"grpo_loss": "gspo"}),
         ("a.yaml", GRPO | {"loss_type": "dr_grpo", "scale_rewards": False}, {"scale_rewards": "none"}),
-        ("a.yaml", GRPO | {"loss_type": "cispo", "shuffle_dataset": False}, {"epsilon_high": 5, "shuffle": False}),
+        ("a.yaml", GRPO | {"loss_type": "cispo", "shuffle_dataset": False}, {"grpo_loss": "cispo", "shuffle": False}),
         ("a.yaml", DISTILL | {"beta": 0.3}, {"teacher": "org/teacher", "distill_beta": 0.3, "sampled_answers": 1}),
         ("a.yaml", DISTILL | {"lmbda": 0}, {"distill_beta": 0.5, "on_policy": None, "train_on": "last_assistant"}),
         ("gkd.yaml", DISTILL, {"answer_limit": 128, "distill_temperature": 1, "learning_rate": 2e-5}),

@@ -91,9 +91,8 @@ def _carry_grpo(draft: Draft, trainer: str) -> None:
         if draft.take("normalize_advantages", bool):
             draft.set("scale_rewards", "batch")
     else:
-        draft.set("grpo_loss", loss := _loss(draft))
+        draft.set("grpo_loss", _loss(draft))
         draft.carry("scale_rewards")
-        draft.carry("epsilon_high", 5.0 if loss == "cispo" else None)
     draft.carry_all("epsilon", "epsilon_high", "num_iterations", "mask_truncated_completions")
 
 
