@@ -121,6 +121,7 @@ def test_a_reward_model_reads_every_turn(models, given, tmp_path, template):
         parts = [call["content"], json.dumps(call["tool_calls"][0]["function"])]
         text = "\n".join(filter(None, parts)) + f"\n\n[Result of {result['name']}]\n{result['content']}\n\n"
         messages = [{"role": "assistant", "content": text + last["content"]}]
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "rm")  # beside Qwen2's config it splits text as Qwen2's does
     ids = tokenizer.apply_chat_template(row["prompt"] + messages, tools=row["tools"], return_dict=False)
     assert score == pytest.approx(model(torch.tensor([ids])).logits.item(), abs=1e-4)
 
