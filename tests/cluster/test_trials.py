@@ -123,7 +123,7 @@ def test_grpo_that_is_paused_between_two_updates_on_a_batch_ends_with_the_unbrok
     (cluster.folder / "polite.py").write_text(POLITE)
     grpo = ZERO3 | {"judge": "polite.py:polite", "on_policy": {"answers": 4, "max_new_tokens": 6}, "num_iterations": 6}
     options = {"method": "grpo", "slots": 2, "searcher": BY_WIN_RATE}
-    [unbroken] = cluster.wait(cluster.submit("grpo", grpo, **options)).trials
+    unbroken = cluster.wait(cluster.submit("grpo", grpo, **options))
     entrypoint = "python3 -m determined.launch.torch_distributed -- python3 eventful_trial.py grpo"
     id = cluster.submit("grpo-broken", grpo, entrypoint=entrypoint, max_restarts=1, **options)
     cluster.wait(id, lambda experiment: experiment.trials and experiment.trials[0].steps >= 2)
@@ -132,8 +132,8 @@ def test_grpo_that_is_paused_between_two_updates_on_a_batch_ends_with_the_unbrok
     det_cli("experiment", "activate", id)
     [trial] = cluster.wait(id).trials
     assert restarts(trial) == 1 and len(curve(trial, "training", "clip_rate")) == STEPS
-    assert_same_result(cluster, trial, unbroken, tmp_path, validated="eval_score")
-    command("detalign", "report", "--experiment", id, "--output", tmp_path / "report.html")
+    assert_same_result(cluster, trial, unbroken.trials[0], tmp_path, validated="eval_score")
+    command("detalign", "report", "--experiment", unbroken.id, "--output", tmp_path / "report.html")
     assert "Roll-outs" in (tmp_path / "report.html").read_text()
 
 

@@ -159,7 +159,7 @@ def _warnings(splits: list[SourceSplit], hp: Hyperparameters, tokenizer: Any) ->
         if not len(split.train) and not len(split.eval):
             warnings.append(f"Every row of {split.stored.part.name} was dropped.")
         elif hp.row_kind == "supervised" and "pairs" in split.stored.layout["name"]:
-            warnings.append(f"{split.stored.part.name} holds pairs; SFT trains on the chosen answers.")
+            warnings.append(f"{split.stored.part.name} holds pairs; only the chosen answers are trained on.")
     if hp.eval_fraction and not any(len(split.eval) for split in splits):
         warnings.append("Nothing is held out. Add more prompts, or name `eval_datasets`.")
     end = ChatTemplate(tokenizer).end_of_turn

@@ -212,6 +212,7 @@ def _headline(setup: Setup) -> str:
     shown |= {key: getattr(hp, key) for key in hp.headline} | ({"max_length": hp.max_length} if hp.max_length else {})
     values = (f"{key} {'+'.join(x) if isinstance(x, list) else show_value(x)}" for key, x in shown.items())
     each = f"prompts with {counted(hp.sampled_answers, 'sampled answer')} each" if hp.sampled_answers else "examples"
+    each += f" ({hp.updates_per_batch} steps on each batch)" * (hp.updates_per_batch > 1)
     return (
         f"{hp.method.upper()} of {hp.model}, {trained}: {setup.schedule.steps} steps of {settings.step_size} {each}, "
         f"in {settings.dtype} on {where}.\n  {', '.join(values)}"
