@@ -7,6 +7,7 @@ from detalign.config.searcher import parse_searcher
 from detalign.evaluation.comparison import Comparison, loops
 from detalign.evaluation.conditions import Accuracy, Conditions
 from detalign.evaluation.verdict import decide
+from detalign.methods import METHODS
 from detalign.reports.judged import findings_of
 from tests.support.judging import comparison
 from tests.support.models import tokenizer
@@ -128,6 +129,13 @@ def test_sft_may_leave_the_baseline_far_behind():
     found = comparison([None] * 8, judge=None, kl=5.0)
     found = dataclasses.replace(found, pairs=[dataclasses.replace(pair, lost_tokens=9) for pair in found.pairs])
     assert list(found.flags) == ["degenerate"] and not dataclasses.replace(found, stays_near=False).flags
+
+
+@pytest.mark.parametrize(("method", "ship"), [("dpo", False), ("grpo", False), ("sft", None), ("distill", None)])
+def test_a_model_that_wins_without_ending_its_answers_gets_no_yes(method, ship):
+    found = comparison(MOSTLY_WINS, stopped=False)
+    decision = decide(dataclasses.replace(found, stays_near=METHODS[method].stays_near_start))
+    assert decision.ship is ship and ("do not end" if ship is False else "were cut off") in decision.sentence
 
 
 def test_loops():

@@ -142,6 +142,13 @@ def _unmet(comparison: Comparison, conditions: Conditions | None, baseline: str,
             "Unknown: it has no record of its training prompts, and they cannot be told from the files that it names.",
             "If these prompts are new to it, add `--fresh`. Or run `eval` in the folder from which it was trained.",
         )
+    if 2 * sum(pair.baseline.stopped and not pair.answer.stopped for pair in comparison.pairs) >= len(comparison.pairs):
+        return (
+            None,
+            f"Not yet: most of its answers were cut off at {comparison.max_new_tokens} tokens, where those of "
+            f"{baseline} ended.",
+            "If they are meant to be that long, raise `max_new_tokens`. If not, make the judge penalize them.",
+        )
     whole = [pair for pair in comparison.judged if pair.baseline.stopped]
     if not conditions.chose_length and not (whole and share_of(whole, conditions.looks).low > bar):
         return (

@@ -133,7 +133,7 @@ class Method(Hyperparameters):
     """What a model card calls it."""
     keeps_dropout: ClassVar[bool] = False
     stays_near_start: ClassVar[bool] = False
-    """Whether the model should stay close to the starting one, so that a large KL from it is flagged."""
+    """Whether it refines the starting model, so that one which has lost its words or no longer stops is flagged."""
     accuracy_counts_tokens: ClassVar[bool] = False
     """Whether `eval_accuracy` is a share of tokens, and not of examples."""
     ranks_pairs: ClassVar[bool] = False

@@ -31,6 +31,7 @@ class Grpo(SamplingMethod):
     method: ClassVar = "grpo"
     title: ClassVar = "reinforcement learning"
     example_noun: ClassVar = "answers with different rewards"
+    stays_near_start: ClassVar = True
     needs_sampling_logps: ClassVar = True
     default_answers: ClassVar = 8
     default_new_tokens: ClassVar = 512
