@@ -59,6 +59,15 @@ def test_in_fp32_they_are_pefts(architecture):
     torch.testing.assert_close(results(ours), results(theirs))
 
 
+def test_an_adapters_bias_is_scaled_in_bf16_too():
+    config = peft.LoraConfig(target_modules=["q_proj"], lora_alpha=24, lora_bias=True)
+    model = peft.get_peft_model(tiny_model("qwen2").bfloat16(), config).eval()
+    layer, zeros = model.base_model.model.model.layers[0].self_attn.q_proj, torch.zeros(2, 32, dtype=torch.bfloat16)
+    torch.nn.init.ones_(layer.lora_B["default"].bias)
+    round_lora_sums_once(model, BF16)
+    assert in_bf16(layer, lambda layer: layer(zeros)).float().mean().item() == pytest.approx(24 / 8, rel=0.01)
+
+
 def test_an_adapter_too_small_for_bf16s_steps_still_has_its_whole_effect_on_average():
     exact, theirs, ours = (adapted("llama", 1e-4, dtype) for dtype in (torch.float32, *[torch.bfloat16] * 2))
     round_lora_sums_once(ours, BF16)

@@ -119,6 +119,7 @@ def round_lora_sums_once(model: nn.Module, placement: Placement) -> None:
         is_plain = type(layer) is lora.Linear and type(layer.base_layer) in (nn.Linear, Conv1D)
         # Tensor parallelism splits a layer's two products in different ways.
         is_plain = is_plain and not layer.lora_variant and placement.split.tp == 1
+        is_plain = is_plain and not any(layer.lora_bias.values())  # scaling before it would leave a bias unscaled
         if placement.weights_dtype != placement.autocast:
             if is_plain and not placement.autocast:
                 layer.forward = _scaling_early(layer, layer.forward)
