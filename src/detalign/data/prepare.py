@@ -93,8 +93,8 @@ def prepare(
     _check_something_is_left(splits, dropped, bool(named))
 
     batch_size = device_batch_size(hp)
-    # A judge function receives each row's other columns.
-    has_function = bool(hp.judge and any(part.function for part in hp.judge.parts))
+    # A judge function receives each row's other columns, and so does an environment.
+    has_function = bool(hp.generation.environment or (hp.judge and any(part.function for part in hp.judge.parts)))
     for_judge = has_function and (hp.row_kind == "prompts" or not hp.generation.datasets)
     warnings = [warning for split in splits for warning in source_warnings(split.stored, for_judge)]
     warnings += _warnings(splits, hp, tokenizer)
