@@ -1,7 +1,8 @@
 """Communication between the ranks of one trial. With one rank each call is a plain function."""
 
+import atexit
+import contextlib
 import datetime
-import functools
 import os
 import threading
 from collections.abc import Callable
@@ -17,6 +18,8 @@ T = TypeVar("T")
 
 # One rank may tokenize, download or wait for a cache entry for hours. A dead rank still ends the wait at once.
 _TIMEOUT = datetime.timedelta(days=7)
+# One for each thread, since the order of their calls differs from rank to rank. The key of the background's is True.
+_groups: dict[bool, Any] = {}
 
 
 def rank() -> int:
@@ -35,14 +38,30 @@ def is_local_rank_zero() -> bool:
     return count() == 1 or os.environ.get("LOCAL_RANK", "0") == "0"
 
 
-@functools.cache
 def _control_group(background: bool) -> Any:
-    """One for each thread, since the order of their calls differs from rank to rank."""
-    return dist.new_group(backend="gloo", timeout=_TIMEOUT)
+    if background not in _groups:
+        _groups[background] = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+    return _groups[background]
 
 
 class _Background(threading.Thread):
     pass
+
+
+@atexit.register
+def _end_threads() -> None:
+    """A thread of gloo's frees a gather's tensors after the gather has returned, and needs the GIL for that. If Python
+    is shutting down by then, the process aborts. Freeing a group waits for its threads, and for no other rank.
+
+    Every program's last exchange is over these groups. The others stay, as destroying NCCL's can wait for a dead rank.
+    """
+    for thread in threading.enumerate():
+        if isinstance(thread, _Background):
+            thread.join(1)  # it has only to return, unless this rank is failing
+    while _groups:
+        group = _groups.popitem()[1]
+        with contextlib.suppress(ValueError):  # a user's script has destroyed all groups
+            dist.destroy_process_group(group)
 
 
 def control_group() -> Any:
