@@ -9,14 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from detalign.api.arguments import PathLike, as_plain, at_least
-from detalign.common.errors import Interrupted
 from detalign.common.terminal import warn
 from detalign.config.answer_metrics import flags_of
 from detalign.config.yaml_file import apply_overrides
 from detalign.experiment.check import check_experiment
-from detalign.experiment.file import experiment_from, load_experiment
-from detalign.runtime.storage.claim import claim
-from detalign.runtime.storage.output import OutputTakenError
+from detalign.experiment.file import Experiment, experiment_from, load_experiment
 from detalign.runtime.storage.run_folder import RunFolder, TrialFolder
 
 
@@ -96,35 +93,29 @@ def run(
     `extend` builds on the run in `output`, with more trials or more steps. `trials` are those that get more steps.
     """
     from detalign.api.local.paths import check_local_paths
-    from detalign.api.local.runner import Runner
-    from detalign.reports.page import write_page
-    from detalign.reports.results import results_of_folder
-    from detalign.reports.wandb_run import update_verdicts
+    from detalign.api.local.runner import run_here
 
     at_least(1, concurrent=concurrent)
+    loaded = load_checked(experiment, config, trains_longer=bool(trials))
+    folder = RunFolder(Path(output or Path("runs", re.sub(r"[^\w.-]+|^\.+", "-", loaded.name)[:100])).expanduser())
+    if not folder.experiment_file.exists():  # a run that has finished no longer needs its inputs
+        check_local_paths(loaded)
+    run_here(loaded, folder, concurrent, extend, trials)
+    return open_run(folder.path)
+
+
+def load_checked(
+    experiment: PathLike | Mapping[str, Any],
+    config: Mapping[str, Any] | Sequence[str] | None = None,
+    trains_longer: bool = False,
+) -> Experiment:
     if isinstance(experiment, str | os.PathLike):
         loaded = load_experiment(Path(experiment).expanduser(), _overrides(config))
     else:
         loaded = experiment_from(apply_overrides(as_plain(experiment), _overrides(config)), Path("experiment"))
-    for warning in check_experiment(loaded, for_cluster=False, trains_longer=bool(trials)):
+    for warning in check_experiment(loaded, for_cluster=False, trains_longer=trains_longer):
         warn(warning)
-    folder = RunFolder(Path(output or Path("runs", re.sub(r"[^\w.-]+|^\.+", "-", loaded.name)[:100])).expanduser())
-    if not folder.experiment_file.exists():  # a run that has finished no longer needs its inputs
-        check_local_paths(loaded)
-    with claim(folder, loaded, extend, trials) as planned:
-        runner = Runner(planned, folder)
-        runner.run(concurrent)
-        if runner.signal:
-            raise Interrupted(f"Interrupted. The same command resumes from what {folder.path} holds.", runner.signal)
-        runner.raise_if_nothing_trained(extend, trials)
-        results = results_of_folder(folder.path)
-        if extend:
-            update_verdicts(results)
-        try:
-            write_page(results, folder.report)
-        except OutputTakenError:
-            warn(f"{folder.report} is left as it is, since something else wrote it. See `detalign report --output`.")
-    return open_run(folder.path)
+    return loaded
 
 
 def _overrides(config: Mapping[str, Any] | Sequence[str] | None) -> list[str]:

@@ -1,1 +1,1 @@
-"""Running an experiment on this machine: ranks, devices and the search."""
+"""Running an experiment on this machine: its ranks and devices."""

@@ -8,12 +8,14 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from detalign.common.errors import InputError
+from detalign.common.errors import BrokenJudgeError, DetalignError, InputError
 from detalign.common.files import json_line, write_atomically
-from detalign.common.secrets import redact
+from detalign.common.secrets import redact, redact_text
 from detalign.config.answer_metrics import flags_of
 from detalign.experiment.file import Experiment, PlannedTrial, experiment_from, load_experiment
 from detalign.runtime.storage import formats
+
+_ERROR_KINDS = {"judge": BrokenJudgeError, "input": InputError}
 
 
 @dataclass
@@ -60,6 +62,18 @@ class TrialFolder:
     def update_status(self, **changes: Any) -> None:
         status = self.read_status() | changes
         formats.RUN.write(self.status_file, {key: value for key, value in status.items() if value is not None})
+
+    def mark_waiting(self) -> None:
+        self.update_status(state="interrupted", error=None, error_kind=None)
+
+    def mark_failed(self, error: DetalignError) -> None:
+        kind = next((name for name, kind in _ERROR_KINDS.items() if isinstance(error, kind)), None)
+        self.update_status(state="failed", error=redact_text(str(error)), error_kind=kind)
+
+    def read_error(self) -> DetalignError | None:
+        status = self.read_status()
+        kind = _ERROR_KINDS.get(status.get("error_kind", ""), DetalignError)
+        return kind(status["error"]) if status["state"] == "failed" else None
 
     def has_saved(self) -> bool:
         return bool(self.checkpoint_steps()) or self.model.exists() or self.is_finished()

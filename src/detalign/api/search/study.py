@@ -1,9 +1,10 @@
-"""A local search as an Optuna study in SQLite, which remembers across kills how each trial stood at each rung."""
+"""A search as an Optuna study in SQLite, which remembers across kills how each trial stood at each rung."""
 
 import contextlib
 import json
 import math
 import sqlite3
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -59,16 +60,23 @@ class Study:
             for name, axis in experiment.space.axes.items()
         }
         self._running: dict[int, optuna.Trial] = {}
-        if not (_is_whole(folder.study) and self._resume()):
+
+    def repair(self) -> None:
+        """Only while no trial is running."""
+        if not (_is_whole(self._folder.study) and self._resume()):
             self._rebuild()
 
-    def _open(self, path: Path) -> None:
+    @cached_property
+    def _study(self) -> optuna.Study:
+        return self._open(self._folder.study)
+
+    def _open(self, path: Path) -> optuna.Study:
         searcher = self._experiment.searcher
-        self._study = optuna.create_study(
-            # The path goes beside the URL, in which a `?` or a `%` would mean something else.
-            storage=optuna.storages.RDBStorage(
-                "sqlite:///search.db", engine_kwargs={"creator": lambda: sqlite3.connect(path)}
-            ),
+        # The path goes beside the URL, in which a `?` or a `%` would mean something else. Each use opens the file
+        # anew, since a network file system shows other nodes' writes only to those who open the file afterwards.
+        engine = {"creator": lambda: sqlite3.connect(path), "pool_recycle": 0}
+        return optuna.create_study(
+            storage=optuna.storages.RDBStorage("sqlite:///search.db", engine_kwargs=engine),
             study_name=self._folder.name,
             direction="minimize" if searcher.smaller_is_better else "maximize",
             sampler=optuna.samplers.RandomSampler(),
@@ -77,7 +85,6 @@ class Study:
         )
 
     def _resume(self) -> bool:
-        self._open(self._folder.study)
         for killed in self._study.get_trials(states=[TrialState.RUNNING]):
             self._study.tell(killed.number, state=TrialState.FAIL)
         while self._study.get_trials(states=[TrialState.WAITING]):
@@ -93,12 +100,12 @@ class Study:
         aside = beside(path, "partial") if self._folder.trials() else path
         for stale in (aside, *path.parent.glob(f"*{path.name}*-journal")):
             stale.unlink(missing_ok=True)
-        self._open(aside)
+        self._study = self._open(aside)
         for number, trial in self._folder.trials().items():
             self._replay(number, trial)
         if aside != path:
             aside.replace(path)
-            self._open(path)
+            self._study = self._open(path)
 
     def _replay(self, number: int, trial: TrialFolder) -> None:
         """A rung's verdict shows in whether the trial went on. Where it does not, the resumed trial asks again."""
@@ -118,6 +125,7 @@ class Study:
         self.end(number, summary["state"], searched_value(summary["metrics"], searcher.metric))
 
     def start(self, number: int) -> None:
+        self.end(number, "interrupted", None)  # an attempt that was killed with its node
         trial = self._experiment.trials[number - 1]
         bracket = self._brackets.index(trial.rungs) if trial.rungs else None
         params = {name: _scalar(trial.point[name]) for name in self._distributions}
@@ -148,7 +156,9 @@ class Study:
         ending = _STATES.get(state, TrialState.FAIL)
         if ending == TrialState.COMPLETE and value is None:
             ending = TrialState.FAIL
-        self._study.tell(self._running.pop(number), value if ending == TrialState.COMPLETE else None, ending)
+        for attempt in self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
+            if attempt.user_attrs.get("trial") == number:
+                self._study.tell(attempt.number, value if ending == TrialState.COMPLETE else None, ending)
 
 
 def _scalar(value: Any) -> Any:
