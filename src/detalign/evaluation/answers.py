@@ -106,6 +106,20 @@ class Baseline:
     """Its own, of each answer's tokens. Scoring the same examples then gives a model's KL without it in memory."""
 
 
+def baseline_entry(questions: Questions, model_key: Any, cache: Path) -> Entry | None:
+    """None with an environment: a judge reads the environments themselves, which cannot be stored."""
+
+    def key() -> str:
+        both = zip(questions.prompts, questions.ids, strict=True)
+        asked = [(prompt.key, prefix_identity(ids).tolist()) for prompt, ids in both]
+        how = questions.sampling.model_dump()
+        with_tools = [tools_identity(tools), tools.tool_timeout] if tools else []
+        return hash_value([_VERSION, model_key, tokenizer_fingerprint(questions.tokenizer), asked, how, *with_tools])
+
+    tools = questions.agent.toolbox.settings if questions.agent else None
+    return None if tools and tools.environment else Entry(cache, "answers", ranks.on_rank_zero(key)[:32])
+
+
 def baseline_answers(
     questions: Questions, scorer: Callable[[], Scorer], model_key: Any, name: str, cache: Path, budget: int
 ) -> Baseline:
@@ -124,17 +138,8 @@ def baseline_answers(
         both = zip(answer().responses, answer().logps, strict=True)
         return [{"completion": _stored(one.completion), "logps": logps} for one, logps in both]
 
-    def key() -> str:
-        both = zip(questions.prompts, questions.ids, strict=True)
-        asked = [(prompt.key, prefix_identity(ids).tolist()) for prompt, ids in both]
-        how = questions.sampling.model_dump()
-        with_tools = [tools_identity(tools), tools.tool_timeout] if tools else []
-        return hash_value([_VERSION, model_key, tokenizer_fingerprint(questions.tokenizer), asked, how, *with_tools])
-
-    tools = questions.agent.toolbox.settings if questions.agent else None
-    if tools and tools.environment:  # a judge reads the environments themselves, which cannot be stored
+    if not (entry := baseline_entry(questions, model_key, cache)):
         return answer()
-    entry = Entry(cache, "answers", ranks.on_rank_zero(key)[:32])
     rows = computed_once(entry, compute, {"model": name, "examples": len(questions.prompts)})
     responses = questions.restored([row["completion"] for row in rows])
     if questions.agent and not answer.cache_info().currsize:

@@ -52,7 +52,7 @@ class Sampler:
         placement = self._scorer.placement
         longest_first = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
         plans = [
-            _batches(longest_first[rank :: placement.data_ranks], prompts, sampling)
+            plan_batches(longest_first[rank :: placement.data_ranks], prompts, sampling)
             for rank in range(placement.data_ranks)
         ]
         plan, mine = plans[placement.data_rank], {}
@@ -143,7 +143,7 @@ class Sampler:
         return pipeline.from_last(found) if pipeline else found
 
 
-def _batches(longest_first: list[int], prompts: Sequence[Ids], sampling: Sampling) -> list[list[int]]:
+def plan_batches(longest_first: list[int], prompts: Sequence[Ids], sampling: Sampling) -> list[list[int]]:
     assert sampling.max_tokens_per_batch
     batches = []
     while longest_first:

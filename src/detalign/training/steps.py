@@ -58,12 +58,14 @@ class EpochSteps:
         return max(1, count // self.size) if self.drop_last else math.ceil(count / self.size)
 
     def steps_after(self, step: int, position: Any) -> Iterator[Step]:
+        return (Step(indices, [self.examples[index] for index in indices]) for indices in self.indices_after(step))
+
+    def indices_after(self, step: int) -> Iterator[list[int]]:
         examples, seed, per_epoch = self.examples, self.seed, self.steps_per_epoch
         for epoch in itertools.count(step // per_epoch):
             order = np.arange(len(examples)) if seed is None else planning.epoch_order(examples.groups, seed, epoch)
             for number in range(max(0, step - epoch * per_epoch), per_epoch):
-                indices = order[number * self.size : (number + 1) * self.size].tolist()
-                yield Step(indices, [examples[index] for index in indices])
+                yield order[number * self.size : (number + 1) * self.size].tolist()
 
 
 @dataclass(frozen=True)

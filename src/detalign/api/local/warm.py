@@ -5,6 +5,7 @@ import gc
 import importlib
 import os
 import signal
+import time
 from pathlib import Path
 
 from detalign.common.library_logs import import_quietly
@@ -32,8 +33,10 @@ def _warm_up() -> None:
 # Ctrl-C and `timeout` signal the whole process group. This process must live on to report how its children ended,
 # and each of them takes the signals up once it can save.
 signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+_began = time.monotonic()
 gc.disable()
 with contextlib.suppress(Exception):  # a rank meets the same error, and has a way to report it
     _warm_up()
 gc.freeze()
 gc.enable()
+IMPORT_SECONDS = time.monotonic() - _began

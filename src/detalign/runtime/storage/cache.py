@@ -27,6 +27,7 @@ KINDS = get_args(Kind)
 _KEY = re.compile(r"[0-9a-f]{32}|[0-9a-f]{64}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}(-config)?")
 _POLL_SECONDS = 0.2
 _watched: list[Callable[[], bool]] = []
+_diverted: dict[Kind, Path] = {}
 
 
 @contextlib.contextmanager
@@ -42,8 +43,19 @@ def noticing_preemption(is_preempted: Callable[[], bool]) -> Iterator[None]:
         _watched.pop()
 
 
+@contextlib.contextmanager
+def diverting(root: Path, *kinds: Kind) -> Iterator[None]:
+    """Meanwhile this process keeps those kinds of entry under `root`, where no other reads them."""
+    _diverted.update(dict.fromkeys(kinds, root))
+    try:
+        yield
+    finally:
+        _diverted.clear()
+
+
 class Entry:
     def __init__(self, root: Path, kind: Kind, key: str) -> None:
+        root = _diverted.get(kind, root)
         self.root, self.kind, self.key = root, kind, key
         self.path = root / kind / key
         self.partial = root / kind / f"{key}.partial"

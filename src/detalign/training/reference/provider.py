@@ -106,18 +106,24 @@ class FrozenProvider:
         rounds = opened.source.adapter and (not lora or lora.model_fields_set & {"r", "alpha", "use_rslora"})
         return opened is self.factory.start and not resumed and not rounds
 
+    def entry(self, model: InferenceModel, examples: Examples) -> Entry:
+        """Where the cache keeps that model's scores of one split."""
+
+        def key() -> str:
+            files = model.opened.source.fingerprint()  # in memory, ranks hold different bytes
+            return hash_value([_VERSION, files, len(model.opened.tokenizer), model.arithmetic, examples.fingerprint])
+
+        return Entry(self.factory.hp.cache, "reference", ranks.on_rank_zero(key))
+
     def _fill_cache(self, model: InferenceModel, scorer: Callable[[], Scorer]) -> FrozenScores:
-        hp, source, tokens = self.factory.hp, model.opened.source, len(model.opened.tokenizer)
-        model_key = ranks.on_rank_zero(source.fingerprint)  # by its files: in memory, ranks hold different bytes
         computed = False
         scores: list[ReferenceScores | None] = []
         for examples in self.splits:
             if not len(examples):
                 scores.append(None)
                 continue
-            key = hash_value([_VERSION, model_key, tokens, model.arithmetic, examples.fingerprint])
-            entry = Entry(hp.cache, "reference", ranks.on_rank_zero(lambda: key))  # noqa: B023
-            description: dict[str, object] = {"model": source.base_name, "examples": len(examples)}
+            entry = self.entry(model, examples)
+            description: dict[str, object] = {"model": model.opened.source.base_name, "examples": len(examples)}
             computed |= stored.fill(entry, examples, scorer, self.budget, self.should_stop, description)
             scores.append(stored.open_scores(entry))
         train, held_out = scores

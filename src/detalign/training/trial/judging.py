@@ -146,13 +146,17 @@ class StartingAnswers:
         with self.factory.frozen(self.factory.start) as model:
             self._answer(model.scorer)
 
-    def _answer(self, scorer: Callable[[], Scorer]) -> None:
-        hp, placement, source = self.factory.hp, self.factory.placement, self.factory.start.source
+    def model_key(self) -> list[str | None]:
+        """What decides the starting model's answers, beside the questions."""
+        placement = self.factory.placement
         arithmetic = [*self.factory.frozen(self.factory.start).arithmetic, placement.device.type]
         if placement.autocast:  # in 16 bits other batches give other answers, and an unchanged model would not tie
             arithmetic += [placement.name, str(ranks.count())]
-        key = [ranks.on_rank_zero(source.answering_fingerprint), *arithmetic]
-        self.baseline = baseline_answers(self.asked.questions, scorer, key, source.base_name, hp.cache, self.budget)
+        return [ranks.on_rank_zero(self.factory.start.source.answering_fingerprint), *arithmetic]
+
+    def _answer(self, scorer: Callable[[], Scorer]) -> None:
+        name, cache = self.factory.start.source.base_name, self.factory.hp.cache
+        self.baseline = baseline_answers(self.asked.questions, scorer, self.model_key(), name, cache, self.budget)
 
     def prepare_judge(self) -> None:
         if self.judge and self.baseline:

@@ -11,6 +11,7 @@ from detalign.common.files import hash_value
 from detalign.common.terminal import notice, warn
 from detalign.config.pins import Pins
 from detalign.config.search_space import show_value
+from detalign.config.settings import Settings
 from detalign.config.user_code import running_files_once
 from detalign.data.report.summary import counted
 from detalign.methods import Method, parse_hyperparameters
@@ -18,6 +19,7 @@ from detalign.reports.terminal import show_samples
 from detalign.reports.verdict import show_shares
 from detalign.reports.wandb_run import WandbRun
 from detalign.runtime.distributed import ranks
+from detalign.runtime.distributed.placement import Placement
 from detalign.runtime.dtypes import PUBLISHED_DTYPE, published_dtype
 from detalign.runtime.outages import explaining_a_full_disk
 from detalign.runtime.protocol import Goal, Outcome, Runtime, Stop
@@ -52,17 +54,10 @@ def run_trial(method: str, runtime: Runtime) -> None:
         own = starting.enter_context(runtime.restore())
         resumed = own or starting.enter_context(named_checkpoint(settings.resume_from_checkpoint, runtime.scratch))
         try:
-            began = read_manifest(resumed) if resumed else None
-            pinned, versions = ranks.on_rank_zero(lambda: _pin_inputs(hp, runtime, began))
-            hp = hp.pinned_to(Pins(pinned | versions))
-            if resumed and began:
-                hp, settings = with_length_limit_of(resumed, hp), with_step_size_of(resumed, settings)
-                placement = dataclasses.replace(placement, rounds_to_nearest=began.rounds_to_nearest)
-            recorded = began.settings if began else None
-            setup = set_up(hp, settings, placement, runtime.info.goal, runtime.scratch, recorded)
+            setup, began, versions = set_up_attempt(hp, settings, placement, runtime, resumed)
             wandb = _announce(setup, runtime) if ranks.is_rank_zero() else None
-            manifest = _manifest(setup, runtime, began)
-            state = _state(setup, manifest, resumed, is_own=resumed is own)
+            manifest = attempt_manifest(setup, runtime, began)
+            state = starting_state(setup, manifest, resumed, is_own=resumed is own)
             if resumed and ranks.is_rank_zero():
                 runtime.record_inputs(versions)
             outcome = _train(setup, runtime, wandb, manifest, state, resumed, on_loaded=starting.close)
@@ -73,6 +68,20 @@ def run_trial(method: str, runtime: Runtime) -> None:
                 wandb.finish(failed=outcome is None)
     if outcome:
         runtime.finish(outcome)
+
+
+def set_up_attempt(
+    hp: Method, settings: Settings, placement: Placement, runtime: Runtime, resumed: Path | None
+) -> tuple[Setup, Manifest | None, dict[str, str]]:
+    """Also returns the manifest of `resumed`, and the versions of the inputs."""
+    began = read_manifest(resumed) if resumed else None
+    pinned, versions = ranks.on_rank_zero(lambda: _pin_inputs(hp, runtime, began))
+    hp = hp.pinned_to(Pins(pinned | versions))
+    if resumed and began:
+        hp, settings = with_length_limit_of(resumed, hp), with_step_size_of(resumed, settings)
+        placement = dataclasses.replace(placement, rounds_to_nearest=began.rounds_to_nearest)
+    recorded = began.settings if began else None
+    return set_up(hp, settings, placement, runtime.info.goal, runtime.scratch, recorded), began, versions
 
 
 def _pin_inputs(hp: Method, runtime: Runtime, began: Manifest | None) -> tuple[dict[str, str], dict[str, str]]:
@@ -86,7 +95,7 @@ def _pin_inputs(hp: Method, runtime: Runtime, began: Manifest | None) -> tuple[d
     return pinned, versions
 
 
-def _state(setup: Setup, manifest: Manifest, resumed: Path | None, is_own: bool) -> TrainingState:
+def starting_state(setup: Setup, manifest: Manifest, resumed: Path | None, is_own: bool) -> TrainingState:
     if not resumed:
         return TrainingState()
     check_resumable(resumed, manifest, setup.hp.objective.mixes_examples)
@@ -164,7 +173,7 @@ def _model_fingerprint(setup: Setup, began: Manifest | None) -> str:
     return hash_value([model.fingerprint() for model in models])
 
 
-def _manifest(setup: Setup, runtime: Runtime, began: Manifest | None) -> Manifest:
+def attempt_manifest(setup: Setup, runtime: Runtime, began: Manifest | None) -> Manifest:
     inputs, source = setup.inputs, setup.inputs.source
     models = ranks.on_rank_zero(lambda: _model_fingerprint(setup, began))
     blocks = {
