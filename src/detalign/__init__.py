@@ -7,6 +7,8 @@ from detalign.common.errors import DetalignError, InputError
 from detalign.common.hub_kernels import keep_bitsandbytes_off_the_hub
 
 if TYPE_CHECKING:
+    from detalign.api.estimate.result import Estimate
+    from detalign.api.estimate.run import estimate
     from detalign.api.evaluation import Evaluation, evaluate
     from detalign.api.generation import generate
     from detalign.api.runs import Run, Trial, open_run, run
@@ -18,12 +20,14 @@ if TYPE_CHECKING:
 __all__ = [
     "DetalignError",
     "DeterminedCallback",
+    "Estimate",
     "Evaluation",
     "InputError",
     "Run",
     "SampledAnswers",
     "Side",
     "Trial",
+    "estimate",
     "evaluate",
     "generate",
     "open_run",
@@ -35,6 +39,8 @@ __all__ = [
 _MODULES = {
     **dict.fromkeys(("Evaluation", "evaluate"), "api.evaluation"),
     **dict.fromkeys(("Run", "Trial", "open_run", "run"), "api.runs"),
+    "Estimate": "api.estimate.result",
+    "estimate": "api.estimate.run",
     "generate": "api.generation",
     "score": "api.scoring",
     "SampledAnswers": "methods.losses.policy",
