@@ -202,6 +202,9 @@ def test_a_runs_report_has_thumbnails(model):
         shown = [url for one in kept for url in one.get("thumbnails", ())]
         assert shown and set(shown) <= set(map(thumbnail, range(12))) and all(url in page for url in shown)
     assert "12 examples have images" in page
+    predicted = map(json.loads, (trial.model / "artifacts/predictions.jsonl").read_text().splitlines())
+    hashes = {one for row in predicted for one in row.get("images", ())}
+    assert hashes and hashes <= {Image.of_bytes(png(seed)).sha256[:16] for seed in range(12)}
 
 
 @pytest.mark.slow
@@ -209,10 +212,11 @@ def test_eval_shows_the_start_each_image_as_the_trial_did(model):
     values = {"model_name": str(model), "datasets": ["data/pairs.jsonl"], "eval_fraction": 0, "samples": 0}
     values |= {"processor_kwargs": {"do_image_splitting": False}}
     run_trial_here(values | {"training_args": {"max_steps": 1, "learning_rate": 1e-12}}, Path("trial"))
-    rows = [{"prompt": "Which?", "image": png(seed)} for seed in range(6)]
+    rows = [{"prompt": "Which?", "image": png(seed)} for seed in range(10, 18)]  # two were trained on
     [found] = detalign.evaluate(TrialFolder(Path("trial")).model, rows, judge=by_corner, max_new_tokens=8).models
     assert found.metrics["eval_win_rate"] == 0.5 and found.flags == ["unchanged"]
     assert found.metrics["eval_kl"] < 1e-8
+    assert "2 other prompts are left out" in " ".join(found.verdict)
 
 
 @pytest.mark.slow

@@ -14,13 +14,14 @@ from detalign.data.account.facts import Account
 from detalign.data.conversation import BrokenRow, Conversation, Turn, Unusable
 from detalign.data.identity import prompt_key
 from detalign.data.images.image import BadImage, Image
+from detalign.data.images.linking import linked_by_images
 from detalign.data.layouts.columns import KNOWN, check_renamed, listing, prompt_layout
 from detalign.data.layouts.fields import Fields
 from detalign.data.layouts.messages.transcripts import is_transcript
 from detalign.data.layouts.source import FOR_LAYOUT
 from detalign.data.layouts.text import read_prompt
 from detalign.data.layouts.values import normal
-from detalign.data.question_keys import keys_of
+from detalign.data.question_keys import image_keys, keys_of
 from detalign.data.read.locate import locate
 from detalign.data.read.part import Part
 from detalign.data.read.rows import Row
@@ -79,9 +80,9 @@ class Prompt:
 
     @property
     def training_keys(self) -> set[int]:
-        """Those under which a model may have been trained on it."""
+        """Those under which a model may have been trained on it, or on one of its images."""
         as_ids = () if self.token_ids is None else (self.key,)
-        return set(as_ids or keys_of(self.conversation.prompt))
+        return set(as_ids or keys_of(self.conversation.prompt)) | image_keys(self.conversation)
 
     def ids(self, encoder: Encoder, answer_tokens: int) -> Ids:
         """Truncated to leave room for an answer. Raises Unusable if the template or the limits refuse it."""
@@ -89,6 +90,12 @@ class Prompt:
             return encoder.encode_prompt(self.conversation, answer_tokens, self.token_ids)
         except (BrokenRow, BadImage) as error:
             raise InputError(f"{self.origin}: {error}") from None
+
+
+def independent_keys(prompts: Sequence[Prompt]) -> dict[int, int]:
+    """For each prompt's key, the one under which an interval counts it: prompts about one image count once."""
+    keys = [prompt.key for prompt in prompts]
+    return dict(zip(keys, linked_by_images(keys, (prompt.images for prompt in prompts)), strict=True))
 
 
 @dataclass(frozen=True)

@@ -195,8 +195,8 @@ class Comparison:
         """Each interval as if this were the only model that these prompts had seen."""
         found = self._win_rates(looks=1)
         if self.pairs[0].kl is not None:
-            columns = zip(*((pair.key, pair.kl, pair.baseline.tokens) for pair in self.pairs), strict=True)
-            kl = intervals.ratio(*columns)
+            columns = zip(*((pair.kl, pair.baseline.tokens) for pair in self.pairs), strict=True)
+            kl = intervals.ratio(_independent(self.pairs), *columns)
             found["eval_kl"] = dataclasses.replace(kl, low=max(kl.low, 0))
         found |= self._of_side("answer")
         if self.conditions and self.conditions.agreement:
@@ -260,9 +260,10 @@ class Comparison:
             return dict(zip(sorted(set(keys)), intervals.prompt_means(keys, found).tolist(), strict=True))
 
         mine, theirs = by_prompt(self), by_prompt(other)
-        differences = [value - theirs[key] for key, value in mine.items() if key in theirs]
-        if len(differences) < 2:
+        shared = list({pair.key: pair for pair in self.pairs if pair.key in mine and pair.key in theirs}.values())
+        if len(shared) < 2:
             return None
+        differences = intervals.prompt_means(_independent(shared), [mine[one.key] - theirs[one.key] for one in shared])
         # Against the same baseline's answer, two models seldom differ by more than a win against a tie.
         widest = max(0.5, *map(abs, differences))
-        return intervals.mean(differences, None if by_score else (-widest, widest)), len(differences)
+        return intervals.mean(differences, None if by_score else (-widest, widest)), len(shared)

@@ -51,4 +51,7 @@ class Conditions:
 
 
 def left_out_sentence(count: int) -> str:
-    return f"{count:,} other prompts are left out, since a model of the comparison or the judge was trained on them."
+    return (
+        f"{count:,} other prompts are left out, since a model of the comparison or the judge was trained on them or "
+        "on their images."
+    )

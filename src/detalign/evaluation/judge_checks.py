@@ -12,7 +12,7 @@ from detalign.common.errors import InputError
 from detalign.common.files import hash_value
 from detalign.config.judge import JudgeSettings
 from detalign.data.identity import prompt_key
-from detalign.data.prompts import Asked, NoPrompts, Prompt, SkippedRow, choose, encode_prompts
+from detalign.data.prompts import Asked, NoPrompts, Prompt, SkippedRow, choose, encode_prompts, independent_keys
 from detalign.data.read.part import Part
 from detalign.data.scoring import pairs_at
 from detalign.data.tokenize.encoding import Encoder
@@ -63,8 +63,8 @@ class UnseenPrompts:
 
     def none_left(self, name: str, fix: str) -> InputError:
         return InputError(
-            f"All {len(self.left_out):,} prompts of {name} were trained on, by a model of the comparison or by the "
-            f"reward model that judges, so a win on them would mean nothing. {fix}"
+            f"All {len(self.left_out):,} prompts of {name} were trained on, or show images that were, by a model of "
+            f"the comparison or by the reward model that judges. A win on them would mean nothing. {fix}"
         )
 
 
@@ -121,7 +121,8 @@ def agreement(
         return None
     keys = [key for prompt in prompts for key in prompt.training_keys]
     looks = math.prod(lineage.looks_on(keys) for lineage in history.lineages)
-    return Accuracy.of([key for key, _ in wins], [win for _, win in wins], looks)
+    independent = independent_keys(prompts)
+    return Accuracy.of([independent[key] for key, _ in wins], [win for _, win in wins], looks)
 
 
 def _labelled(

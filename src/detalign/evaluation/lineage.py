@@ -1,6 +1,6 @@
 """Which prompts and judges a model and its ancestors learnt from, so that no verdict rests on them.
 
-Every checkpoint holds this record. It has hashes of prompts and no text, and uploads leave it out.
+Every checkpoint holds this record. It has hashes of prompts and images, and no text, and uploads leave it out.
 """
 
 import base64
@@ -18,8 +18,9 @@ from pydantic import TypeAdapter, ValidationError
 from detalign.common.errors import DetalignError
 from detalign.config.judge import JudgeSettings
 from detalign.config.sections import Source
+from detalign.data.images.linking import linked_by_images
 from detalign.data.prompts import Prompt, read_prompts
-from detalign.data.question_keys import before_each_answer, distinctive_keys, keys_of
+from detalign.data.question_keys import Question, before_each_answer, distinctive_keys, keys_of
 from detalign.evaluation.conditions import Accuracy
 from detalign.methods import method_named
 from detalign.runtime.sources import ModelSource
@@ -128,9 +129,10 @@ def lineage_of(source: ModelSource, cache: Path) -> Lineage:
 
 
 def accuracy_of(predictions: str, looks: int) -> Accuracy | None:
-    """From the text of a trial's predictions.jsonl. The pairs of one row count once."""
+    """From the text of a trial's predictions.jsonl. The pairs of one row, or about one image, count once."""
     rows = formats.parse_predictions(predictions)
-    return Accuracy.of([row["origin"] for row in rows], [row["correct"] for row in rows], looks) if rows else None
+    keys = linked_by_images([row["origin"] for row in rows], (row.get("images", ()) for row in rows))
+    return Accuracy.of(keys, [row["correct"] for row in rows], looks) if rows else None
 
 
 def _reconstructed(folder: Path, cache: Path) -> Lineage | None:
@@ -168,7 +170,7 @@ def _reconstructed(folder: Path, cache: Path) -> Lineage | None:
     )
 
 
-def _questions_in(given: Any, cache: Path) -> list[tuple[str, tuple[int, int, int]]] | None:
+def _questions_in(given: Any, cache: Path) -> list[tuple[str, Question]] | None:
     """Each QUESTION of a local source, with its row's origin. None if they cannot be read any more."""
     with contextlib.suppress(DetalignError, ValidationError, OSError):
         source = Source.model_validate(given)
@@ -177,8 +179,7 @@ def _questions_in(given: Any, cache: Path) -> list[tuple[str, tuple[int, int, in
             for prompt in read_prompts(source, None, cache, quiet=True, held_out=False):
                 if isinstance(prompt, Prompt):
                     turns = prompt.conversation.prompt
-                    found += [
-                        (prompt.origin, (prompt.key, *keys_of(one))) for one in (*before_each_answer(turns), turns)
-                    ]
+                    asked = (*before_each_answer(turns), turns)
+                    found += [(prompt.origin, (prompt.key, *keys_of(one), 0)) for one in asked]
             return found
     return None

@@ -13,7 +13,7 @@ from detalign.config.sections import Source
 from detalign.config.tools import ToolSettings
 from detalign.config.user_code import running_files_once
 from detalign.data.images.processor import processor_of, set_processor
-from detalign.data.prompts import Asked, Prompt, SkippedRow, read_prompts
+from detalign.data.prompts import Asked, Prompt, SkippedRow, independent_keys, read_prompts
 from detalign.data.read.locate import locate
 from detalign.data.scoring import pairs_at
 from detalign.evaluation.answers import (
@@ -196,6 +196,7 @@ class _OnPrompts:
         self._lineages = {model: lineage_of(model.source, cache) for model in self._everyone}
         self._unseen = UnseenPrompts([*self._lineages.values(), *self._history.lineages])
         self._asked, self._keys = self._read(data)
+        self._independent = independent_keys([one.prompt for one in self._asked])
         self._part = locate(data, "paired", cache, held_out=True)[0]
 
     def _read(self, data: Source) -> tuple[list[Asked], dict[str, int]]:
@@ -239,7 +240,7 @@ class _OnPrompts:
 
     def _accuracy(self, pairs: list[Example], values: list[list[Any]]) -> Estimate:
         right = [0.5 if chosen == rejected else float(chosen > rejected) for chosen, rejected in values]
-        return Accuracy.of([self._keys[pair.origin] for pair in pairs], right).share
+        return Accuracy.of([self._independent[self._keys[pair.origin]] for pair in pairs], right).share
 
     def _logp_accuracy(self, pairs: list[Example], logps: list[ExampleScores]) -> dict[str, Estimate]:
         means = [[side.mean() for side in pair] for pair in logps]
@@ -305,13 +306,14 @@ class _OnPrompts:
             responses, pairs = self._questions(model).ask(weights.scorer(), "Answering"), self._pairs(model)
             own = self._logp_accuracy(pairs, model.score(pairs))
         judgements = [Judgement(None)] * len(responses)
+        keys = [str(self._independent[one.prompt.key]) for one in responses]
         if judge := self._judge:  # against themselves, which gives each answer's score
             judge.prepare(responses)
             judgements = judge.compare(responses, responses)
             unjudged = [one.score is None for one in judgements]
-            own["eval_unjudged_rate"] = Accuracy.of([one.prompt.key for one in responses], unjudged).share
+            own["eval_unjudged_rate"] = Accuracy.of(keys, unjudged).share
         answers = [judged_answer(a.completion, b.score, b.parts) for a, b in zip(responses, judgements, strict=True)]
-        estimates = answer_estimates([str(one.prompt.key) for one in responses], answers)
+        estimates = answer_estimates(keys, answers)
         shown = [(one.prompt.text, answer) for one, answer in zip(responses, answers, strict=True)]
         return ModelResult(
             model.name, None, estimates | own, shown, thumbnails=[one.prompt.thumbnails for one in responses]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from detalign.data.images.linking import linked_by_images
 from detalign.evaluation.comparison import Comparison
 from detalign.evaluation.intervals import t_quantile
 
@@ -39,10 +40,13 @@ def paired_lead(first: Predictions, second: Predictions, metric: str, per_token:
     """`first` minus `second`, in `metric` where that is a mean over examples, else in `eval_accuracy`.
 
     None unless both hold the same examples, and enough of them. Pairs from one row of the data (a ranked list) rise
-    and fall together, so they count as one draw.
+    and fall together, so they count as one draw. So do examples about one image.
     """
     origins = [row["origin"] or row["index"] for row in first]
-    if origins != [row["origin"] or row["index"] for row in second] or len(set(origins)) < FEWEST_ROWS:
+    if origins != [row["origin"] or row["index"] for row in second]:
+        return None
+    origins = linked_by_images(origins, (row.get("images", ()) for row in first))
+    if len(set(origins)) < FEWEST_ROWS:
         return None
     key, weights = "correct", [float(row["tokens"]) if per_token else 1.0 for row in first]
     if metric in LOSSES and metric.removeprefix("eval_") in first[0]:

@@ -14,7 +14,7 @@ from detalign.config.metrics import PerExampleStats
 from detalign.config.settings import Settings
 from detalign.data.images.ids import images_of, readable
 from detalign.methods import Method
-from detalign.methods.records import Examples
+from detalign.methods.records import Example, Examples
 from detalign.runtime.protocol import Goal
 from detalign.runtime.storage import formats
 from detalign.training.checkpoints.artifacts import Artifacts
@@ -121,7 +121,7 @@ class HeldOutEvaluator:
     def _predictions(self, stats: PerExampleStats) -> list[dict[str, Any]]:
         columns = {"index": stats["index"]} | self.runner.objective.predictions(stats)
         rows = zip(*(values.tolist() for values in columns.values()), strict=True)
-        return [dict(zip(columns, row, strict=True)) | {"origin": self.held_out[row[0]].origin} for row in rows]
+        return [dict(zip(columns, row, strict=True)) | _named(self.held_out[row[0]]) for row in rows]
 
     def _worst_pairs(self, margins: NDArray[Any]) -> list[dict[str, Any]]:
         pairs = []
@@ -133,3 +133,9 @@ class HeldOutEvaluator:
                 named["thumbnails"] = [one.image.thumbnail() for one in images]
             pairs.append({"origin": example.origin, **named, "margin": float(margins[index])})
         return pairs
+
+
+def _named(example: Example) -> dict[str, Any]:
+    """Its images' hashes tell an interval which examples are not independent."""
+    images = [one.image.sha256[:16] for one in images_of(example)]
+    return {"origin": example.origin} | ({"images": images} if images else {})

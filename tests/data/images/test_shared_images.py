@@ -6,8 +6,14 @@ import pytest
 
 from detalign.config.sections import Source
 from detalign.data.images.linking import linked_by_images
+from detalign.data.prompts import read_prompts
+from detalign.data.question_keys import distinctive_keys
+from detalign.data.splits.held_out import questions_of
 from detalign.data.splits.set_aside import set_aside
-from detalign.evaluation.comparison import AnswerPair, JudgedAnswer, share_of
+from detalign.evaluation.comparison import AnswerPair, Comparison, JudgedAnswer, share_of
+from detalign.evaluation.judge_checks import UnseenPrompts
+from detalign.evaluation.lineage import Lineage, PromptKeys, accuracy_of
+from detalign.reports.interval import paired_lead
 from tests.support.data import write_rows
 from tests.support.images import files_in, png, read_seeing, write_images
 
@@ -60,3 +66,38 @@ def test_ten_questions_about_each_image_are_no_more_evidence_than_one():
     pairs = [AnswerPair(str(n), "", "", answer, answer, n % 10 < 7, thumbnails=[str(n % 10)]) for n in range(100)]
     assert vars(share_of(pairs)) == pytest.approx(vars(share_of(pairs[:10])))
     assert share_of(pairs).low < 0.5
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_new_question_about_a_trained_image_is_seen_unless_that_is_a_logo(tmp_path, streaming):
+    rows = [row | {"image": ["10.png", row["image"]]} for row in ROWS if row["image"] != "9.png"]
+    data = read_seeing(tmp_path, rows, source={"streaming": streaming}, eval_fraction=0, training_args={"max_steps": 1})
+    if streaming:
+        next(data.train.steps(len(rows), 0, 1, 0))
+    questions = data.train.take_questions() if streaming else questions_of(data.source_splits, "train")
+    unseen = UnseenPrompts([Lineage(PromptKeys(distinctive_keys(questions)))])
+    asked = [{"prompt": "New?", "image": names} for names in (["3.png"], ["9.png", "3.png"], ["10.png", "9.png"], [])]
+    prompts = read_prompts(Source(path=write_rows(tmp_path / "asked.jsonl", asked)), None, tmp_path)
+    assert list(map(unseen, prompts)) == [False, False, True, True]
+
+
+def test_no_other_interval_narrows_with_more_questions_about_the_same_images():
+    def intervals(count):
+        answer, images = JudgedAnswer("", 1, True, False), [str(n % 20) for n in range(count)]
+
+        def model(wins):
+            both = enumerate(images)
+            pairs = [
+                AnswerPair(str(n), "", "", answer, answer, n % 20 < wins, n % 20, thumbnails=[one]) for n, one in both
+            ]
+            rows = [{"origin": one.key, "correct": float(one.win), "images": one.thumbnails} for one in pairs]
+            return Comparison(pairs, "judge", 1), rows
+
+        (first, rows), (second, other_rows) = model(14), model(10)
+        accuracy = accuracy_of("\n".join(map(json.dumps, rows)), 1).share
+        found = first.estimates["eval_kl"], first.lead_over(second)[0], accuracy
+        return [one.low for one in found], paired_lead(rows, other_rows, "eval_accuracy").low
+
+    (few, few_lead), (many, many_lead) = intervals(20), intervals(200)
+    assert many == pytest.approx(few)
+    assert many_lead < 0.02 and few_lead < 0.02  # as 200 independent examples it would be 0.14

@@ -10,11 +10,15 @@ Key = TypeVar("Key", bound=Hashable)
 _ALWAYS_LINKED = 20
 
 
+def most_linked(prompts: int) -> int:
+    """An image that more of so many prompts show is a worked example or a logo, and says nothing about any one."""
+    return min(max(prompts // 5, _ALWAYS_LINKED), (prompts + 1) // 2)
+
+
 def linked_by_images(keys: Sequence[Key], images: Iterable[Iterable[Hashable]]) -> list[Key]:
     """The prompts' keys, with one for all prompts that share an image, directly or through others.
 
-    An image that over a fifth of the prompts show is a worked example or a logo, and links nothing. A chain of images
-    that reaches so many prompts links nothing either.
+    An image that too many prompts show links nothing, and neither does a chain of images that reaches so many.
     """
     showing = defaultdict[Hashable, set[Key]](set)
     for key, own in zip(keys, images, strict=True):
@@ -22,8 +26,7 @@ def linked_by_images(keys: Sequence[Key], images: Iterable[Iterable[Hashable]]) 
             showing[image].add(key)
     if not showing:
         return list(keys)
-    count = len(set(keys))
-    most = min(max(count // 5, _ALWAYS_LINKED), (count + 1) // 2)
+    most = most_linked(len(set(keys)))
 
     group_of: dict[Key, list[Key]] = {}
     for sharing in showing.values():
