@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from transformers import AutoModelForSequenceClassification
 from detalign.api.arguments import judge_settings
 from detalign.generation.judges.identity import judge_identity
 from tests.support.models import save_tiny_model
+from tests.support.vision import save_seeing_model
 
 FILES = {
     "rewards.py": "import helpers\ndef reward(completions):\n    from lazy.late import more\n"
@@ -139,3 +141,17 @@ def test_a_reward_model_is_its_weights_and_its_tokenizer(judge):
     model.score.weight.data *= -1
     model.save_pretrained(folder)
     assert len({opened.identity, identity("copy"), identity(folder)}) == 3
+
+
+def test_a_reward_model_that_sees_is_its_processors_settings_too():
+    seeing, text = Path(save_seeing_model("seeing", "Gemma 3")), Path(save_tiny_model("text"))
+    for config in (seeing / "config.json", text / "config.json"):
+        settings = json.loads(config.read_text())
+        name = settings["architectures"][0].partition("For")[0] + "ForSequenceClassification"
+        config.write_text(json.dumps(settings | {"architectures": [name], "id2label": {"0": "reward"}}))
+    before = identity(seeing), identity(text)
+    settings = json.loads((seeing / "processor_config.json").read_text())
+    settings["image_processor"]["image_mean"] = [0.1, 0.1, 0.1]
+    for folder in (seeing, text):
+        (folder / "processor_config.json").write_text(json.dumps(settings))
+    assert identity(seeing) != before[0] and identity(text) == before[1]

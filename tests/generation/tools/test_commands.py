@@ -9,10 +9,16 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from typer.testing import CliRunner
 
 import detalign
+from detalign.api.arguments import judge_settings
 from detalign.cli.main import app
 from detalign.common.errors import InputError
+from detalign.config.sections import Source
+from detalign.data.prompts import read_prompts
 from detalign.data.tokenize.tokenizer import CHATML
+from detalign.generation.completion import Completion
 from detalign.generation.generator import SampledTokens
+from detalign.generation.judges import open_judge
+from detalign.generation.judges.base import Response
 from tests.support.data import prepared, trained, trl_template, write_rows
 from tests.support.models import tiny_model
 from tests.support.tools import noted, save_calling_model, write_code, written_call
@@ -124,6 +130,16 @@ def test_a_reward_model_reads_every_turn(models, given, tmp_path, template):
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "rm")  # beside Qwen2's config it splits text as Qwen2's does
     ids = tokenizer.apply_chat_template(row["prompt"] + messages, tools=row["tools"], return_dict=False)
     assert score == pytest.approx(model(torch.tensor([ids])).logits.item(), abs=1e-4)
+
+    def after_a_call(number):
+        call = {"type": "function", "function": {"name": "double", "arguments": {"number": number}}}
+        called = {"role": "assistant", "content": "", "tool_calls": [call]}
+        return {"prompt": [*row["prompt"], called, {"role": "tool", "name": "double", "content": "2"}]}
+
+    prompts = read_prompts(Source(path=write_rows(tmp_path / "calls.jsonl", map(after_a_call, (1, 7)))), None, tmp_path)
+    judge = open_judge(judge_settings(tmp_path / "rm"), tmp_path)
+    first, second = judge.score([Response(prompt, Completion([], "It is 2.", True)) for prompt in prompts])
+    assert abs(first - second) > 1e-6, "it did not read the prompt's own call"
 
 
 @pytest.mark.slow

@@ -81,6 +81,9 @@ class Encoder:
     def _for(self, conversation: Conversation) -> "Encoder":
         return self.for_images if conversation.images else self
 
+    def template_for(self, conversation: Conversation) -> ChatTemplate:
+        return self._for(conversation).template
+
     def encode(self, layout: str, row: dict[str, Any], selection: Selection = ALL) -> RowOutcome:
         """Raises BrokenRow. A row that is merely unusable gives an outcome that says why."""
         row = row if isinstance(row, Fields) else Fields(row)

@@ -14,12 +14,14 @@ from detalign.common.terminal import warn
 from detalign.config.judge import JudgeSettings
 from detalign.data.conversation import BrokenRow, Turn, Unusable
 from detalign.data.images.image import BadImage
+from detalign.data.images.processor import processor_of
 from detalign.data.tokenize.encoding import Encoder, Recipe
 from detalign.data.tokenize.tokenizer import tokenizer_fingerprint
 from detalign.data.tokenize.truncation import Limits
 from detalign.generation.completion import Completion
 from detalign.generation.judges.base import Response, ScoringJudge
 from detalign.methods.records import Example
+from detalign.models.classes import is_multimodal
 from detalign.models.loading.inference import InferenceModel
 from detalign.models.loading.opening import Opened, open_model
 from detalign.models.scorer import Scorer
@@ -47,7 +49,20 @@ def open_reward_model(judge: JudgeSettings, cache: Path) -> Opened:
 
 
 def identity_of(opened: Opened) -> str:
-    return hash_value([opened.source.fingerprint(), tokenizer_fingerprint(opened.tokenizer)])
+    processor = processor_of(opened.tokenizer)
+    seeing = [processor.fingerprint] if is_multimodal(opened.config) and processor.files else []
+    return hash_value([opened.source.fingerprint(), tokenizer_fingerprint(opened.tokenizer), *seeing])
+
+
+def _uses_tools(turn: Turn) -> bool:
+    return turn.role == "tool" or "tool_calls" in turn.extra
+
+
+def _as_text(turn: Turn) -> Turn:
+    """A call or a result of the prompt, written as those of an answer are for a template that has no tools."""
+    if turn.role == "tool":
+        return Turn("user", [f"[Result of {turn.extra.get('name', 'the tool')}]\n", *turn.parts])
+    return Turn(turn.role, Completion([], turn.text, True, tool_calls=turn.extra["tool_calls"]).judged)
 
 
 class RewardModelJudge(ScoringJudge):
@@ -67,7 +82,8 @@ class RewardModelJudge(ScoringJudge):
     def _score_baseline(self, baseline: Sequence[Response]) -> list[float | None]:
         def key() -> str:
             asked = [(r.prompt.messages, r.prompt.conversation.tools, self._key(r)) for r in baseline]
-            return hash_value([self.identity, self._model.placement.device.type, asked])
+            has_calls = any(_uses_tools(turn) for r in baseline for turn in r.prompt.conversation.prompt)
+            return hash_value([self.identity, self._model.placement.device.type, asked, *["with calls"] * has_calls])
 
         entry = Entry(self._cache, "judge-scores", ranks.on_rank_zero(key)[:32])
         return computed_once(entry, lambda: self.score(baseline), {"model": self.name, "examples": len(baseline)})
@@ -95,9 +111,11 @@ class RewardModelJudge(ScoringJudge):
         return [scores.get(index) for index in range(len(responses))]
 
     def _example(self, response: Response) -> Example:
-        """An answer of several turns is read as such, or as one text if the template has no tools."""
+        """Calls and results are read as turns of their own, or as text if the template would leave them out."""
         asked, answer = response.prompt.conversation, response.completion
-        if len(answer.ids_by_turn) > 1 and {"tool calls", "tool results"} <= self._encoder.template.tool_support:
+        if not {"tool calls", "tool results"} <= self._encoder.template_for(asked).tool_support:
+            asked = replace(asked, prompt=[_as_text(turn) if _uses_tools(turn) else turn for turn in asked.prompt])
+        elif len(answer.ids_by_turn) > 1:
             *earlier, last = answer.judged_messages
             turns = [Turn(one.pop("role"), one.pop("content"), one) for one in earlier]
             said = Completion([], last["content"], True, tool_calls=answer.tool_calls).judged
