@@ -1,6 +1,9 @@
+import asyncio
+
 import pytest
 
 from detalign.cli.model_options import parse_judge
+from detalign.common.errors import DetalignError
 from detalign.config.judge import JudgeSettings
 from detalign.methods import parse_hyperparameters
 from tests.support.judging import LETTERS, wins
@@ -57,3 +60,35 @@ def test_a_list_reads_back_as_it_was_stored_and_names_its_metrics(key):
 
 def test_two_lambdas_in_a_list_stay_two(judge, responses):
     assert judge([lambda completions: [1], lambda completions: [10]]).score(responses("a")[:1]) == [11]
+
+
+async def _meet(score):
+    """Returns only once another function has come here too, on the same event loop."""
+    barrier = vars(asyncio.get_running_loop()).setdefault("barrier_of_this_test", asyncio.Barrier(2))
+    await asyncio.wait_for(barrier.wait(), 10)
+    return [score]
+
+
+async def ten(completions):
+    return await _meet(10)
+
+
+async def hundred(completions):
+    return await _meet(100)
+
+
+def test_async_functions_wait_at_the_same_time(judge, responses):
+    assert judge([ten, length, {"function": hundred, "weight": 2}]).score(responses("abc")[:1]) == [213]
+
+
+async def one(completions):
+    return [1]
+
+
+async def broken(completions):
+    raise SystemExit(0)
+
+
+def test_the_async_function_that_fails_is_named(judge, responses):
+    with pytest.raises(DetalignError, match="broken raised SystemExit"):
+        judge([one, broken]).score(responses("abc")[:1])

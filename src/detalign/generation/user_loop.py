@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_starting = threading.Lock()
+
 
 @functools.cache
 def _loop() -> asyncio.AbstractEventLoop:
@@ -22,7 +24,8 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 def start(work: Coroutine[Any, Any, T]) -> Future[T]:
     """`work` must not raise SystemExit, which would end the loop."""
-    return asyncio.run_coroutine_threadsafe(work, _loop())
+    with _starting:  # else two threads could each make a loop
+        return asyncio.run_coroutine_threadsafe(work, _loop())
 
 
 def result_of(work: Coroutine[Any, Any, T]) -> T:

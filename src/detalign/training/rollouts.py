@@ -1,6 +1,5 @@
 """From prompts to examples: the policy answers, a judge scores, and the method decides what to train on."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,8 +10,8 @@ from detalign.data.prompts import Prompt
 from detalign.data.training_prompts import TrainingPrompts
 from detalign.generation.completion import Completion
 from detalign.generation.generator import Generator
-from detalign.generation.judges.base import Judge, Response, Scored, ScoringJudge, TrainingProgress
-from detalign.generation.judges.ranking import score_lists
+from detalign.generation.judges.base import Judge, Response, Scored, TrainingProgress
+from detalign.generation.judges.ranking import judge_lists
 from detalign.generation.responses import respond
 from detalign.generation.server.generator import ServerGenerator
 from detalign.generation.tools.agent import Agent
@@ -90,7 +89,7 @@ class RolloutMaker:
     ) -> JudgedBatch:
         """`progress` is None for held-out prompts."""
         asked, answers = [own[0].prompt for own in lists], [[one.completion for one in own] for own in lists]
-        scored = self._score(lists, progress)
+        scored = judge_lists(self.judge, lists, progress) if self.judge else Scored([None] * sum(map(len, lists)))
         scores = iter(scored.scores)
         sampled = [
             _group(prompt, own, scores) for prompt, own in zip(map(prompts.__getitem__, indices), answers, strict=True)
@@ -102,14 +101,6 @@ class RolloutMaker:
             own = [rollout.score for rollout in group.rollouts]
             groups.append(JudgedGroup(indices[at], asked[at], answers[at], own, examples, rewards_tie))
         return JudgedBatch(groups, scored, metrics)
-
-    def _score(self, lists: list[list[Response]], progress: TrainingProgress | None) -> Scored:
-        responses = list(itertools.chain.from_iterable(lists))
-        if not self.judge:
-            return Scored([None] * len(responses))
-        if isinstance(self.judge, ScoringJudge):
-            return self.judge.score_in_training(responses, progress)
-        return Scored(list(itertools.chain.from_iterable(score_lists(self.judge, lists))))
 
     def _with_stats(self, groups: list[RolloutGroup]) -> tuple[list[RolloutGroup], dict[str, float]]:
         if not (objective := self.method.rollout_objective):

@@ -96,7 +96,7 @@ class ScoringJudge(Judge):
         """Higher is better. None where the judge has no opinion."""
 
     def score_in_training(self, responses: Sequence[Response], progress: TrainingProgress | None) -> Scored:
-        """`progress` is None for held-out prompts."""
+        """`progress` is None for answers that are not trained on."""
         return Scored(self.score(responses))
 
     def _key(self, response: Response) -> Hashable:

@@ -4,8 +4,10 @@ import copy
 import functools
 import inspect
 import math
-from collections.abc import Collection, Hashable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from detalign.common.errors import DetalignError, InputError
@@ -34,12 +36,13 @@ class FunctionJudge(ScoringJudge):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._was_called = False
-        ranks.on_rank_zero(self._load)
+        self.is_async = ranks.on_rank_zero(self._load)
 
-    def _load(self) -> None:
+    def _load(self) -> bool:
         self._function = load_function(self.name)
         defined = self._function.func if isinstance(self._function, functools.partial) else self._function
         self._needs_messages = str(getattr(defined, "__module__", "")).startswith("trl.rewards")
+        return any(map(inspect.iscoroutinefunction, (defined, type(defined).__call__)))
 
     def _key(self, response: Response) -> Hashable:
         return super()._key(response), tuple(response.completion.ids)
@@ -48,13 +51,33 @@ class FunctionJudge(ScoringJudge):
         return self.score_in_training(responses, None).scores
 
     def score_in_training(self, responses: Sequence[Response], progress: TrainingProgress | None) -> Scored:
-        return ranks.on_rank_zero(lambda: self._score(responses, progress or _AFTER_TRAINING))
+        return self.score_together([self], responses, progress)[0]
 
-    def _score(self, responses: Sequence[Response], progress: TrainingProgress) -> Scored:
+    @staticmethod
+    def score_together(
+        judges: Sequence["FunctionJudge"], responses: Sequence[Response], progress: TrainingProgress | None
+    ) -> list[Scored]:
+        """Several must all be async. They then wait at the same time, as in TRL."""
         columns = list(dict.fromkeys(column for response in responses for column in response.prompt.columns))
+
+        def score_all() -> list[Scored]:
+            calls = [judge.scoring_call(responses, columns, progress or _AFTER_TRAINING) for judge in judges]
+            if len(calls) == 1:
+                return [calls[0]()]
+            with ThreadPool(len(calls)) as threads:  # each waits for its function, which runs on the one event loop
+                return list(threads.imap(operator.call, calls))
+
+        return ranks.on_rank_zero(score_all)
+
+    def scoring_call(
+        self, responses: Sequence[Response], columns: list[str], progress: TrainingProgress
+    ) -> Callable[[], Scored]:
         if responses and not self._was_called:  # a later failure is no fault of the input, and must save the step
             self._check_arguments(self._arguments(responses[:1], columns, progress, Scored([])), columns)
             self._was_called = True
+        return functools.partial(self._score, responses, columns, progress)
+
+    def _score(self, responses: Sequence[Response], columns: list[str], progress: TrainingProgress) -> Scored:
         whole = Scored([None] * len(responses))
         for is_text in (True, False):  # a call holds one form, as a TRL dataset does
             if group := [index for index, response in enumerate(responses) if response.prompt.is_text == is_text]:

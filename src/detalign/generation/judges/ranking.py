@@ -5,21 +5,26 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import mean
 
-from detalign.generation.judges.base import Judge, Response, ScoringJudge
+from detalign.generation.judges.base import Judge, Response, Scored, ScoringJudge, TrainingProgress
 
 _NEIGHBOURS = 2
 """On each side. So up to five answers all meet each other, and more cost two comparisons each."""
 
 
 def score_lists(judge: Judge, lists: Sequence[Sequence[Response]]) -> list[list[float | None]]:
-    """None where the judge has no opinion. All ranks must call it.
+    """The scores of `judge_lists`, list by list."""
+    scores = iter(judge_lists(judge, lists).scores)
+    return [[next(scores) for _ in answers] for answers in lists]
+
+
+def judge_lists(judge: Judge, lists: Sequence[Sequence[Response]], progress: TrainingProgress | None = None) -> Scored:
+    """One list after another, with None where the judge has no opinion. All ranks must call it.
 
     Under a judge that only compares, a score is the share of its comparisons that an answer won, a tie counting half.
     """
     if isinstance(judge, ScoringJudge):
         responses = list(itertools.chain.from_iterable(lists))
-        scores = iter(judge.score(responses) if responses else [])
-        return [[next(scores) for _ in answers] for answers in lists]
+        return judge.score_in_training(responses, progress) if responses else Scored([])
 
     # Equal answers are compared once, and share their score.
     distinct = [list({one.completion.identity: one for one in answers}.values()) for answers in lists]
@@ -35,7 +40,7 @@ def score_lists(judge: Judge, lists: Sequence[Sequence[Response]]) -> list[list[
         own = [0.5] if len(distinct[number]) == 1 else wins[number, answer.completion.identity]
         return mean(own) if own else None
 
-    return [[share(number, answer) for answer in answers] for number, answers in enumerate(lists)]
+    return Scored([share(number, answer) for number, answers in enumerate(lists) for answer in answers])
 
 
 def _matches(count: int) -> list[tuple[int, int]]:

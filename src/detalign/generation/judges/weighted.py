@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from detalign.generation.judges.base import Judge, Judgement, Response, Scored, ScoringJudge, TrainingProgress
+from detalign.generation.judges.function import FunctionJudge
 
 Scores = list[float | None]
 
@@ -32,13 +33,19 @@ class WeightedJudge(ScoringJudge):
             part.prepare(baseline)
 
     def score(self, responses: Sequence[Response]) -> Scores:
-        scores = {name: part.score(responses) for name, part in self._parts.items() if self._weights[name]}
-        return self._totals(responses, scores, for_a_mean=False)
+        return self.score_in_training(responses, None).scores
 
     def score_in_training(self, responses: Sequence[Response], progress: TrainingProgress | None) -> Scored:
-        """A function with the weight 0 is called too, to be logged. A reward model would cost too much."""
-        wanted = {name: part for name, part in self._parts.items() if self._weights[name] or part.kind == "function"}
-        found = {name: part.score_in_training(responses, progress) for name, part in wanted.items()}
+        """In a step, a function with the weight 0 is called too, to be logged. A reward model would cost too much."""
+        wanted = {
+            name: part
+            for name, part in self._parts.items()
+            if self._weights[name] or (progress and part.kind == "function")
+        }
+        waiting = {name: part for name, part in wanted.items() if isinstance(part, FunctionJudge) and part.is_async}
+        together = FunctionJudge.score_together(list(waiting.values()), responses, progress) if waiting else []
+        done = dict(zip(waiting, together, strict=True))
+        found = {name: done.get(name) or part.score_in_training(responses, progress) for name, part in wanted.items()}
         scores = {name: one.scores for name, one in found.items()}
         scored = Scored(self._totals(responses, scores, for_a_mean=False), scores)
         for one in found.values():
