@@ -37,7 +37,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Preempted(BaseException):
-    """The trial was told to stop before its first step. It is no failure, so `except Exception` does not catch it."""
+    """The trial was told to stop while it waited. It is no failure, so `except Exception` does not catch it."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from detalign.common.errors import DetalignError, DivergedError
+from detalign.common.errors import DetalignError, DivergedError, Preempted
 from detalign.runtime.protocol import Runtime, Stop
 from detalign.training.checkpoints.checkpointer import Checkpointer
 from detalign.training.reporting import Reporter
@@ -29,7 +29,7 @@ class TrainingLoop:
 
     def run(self) -> Stop | None:
         """Trains on every rank until the last step, or until the runtime asks for a stop, which it returns."""
-        state, schedule, stop = self.state, self.schedule, None
+        state, schedule, first, stop = self.state, self.schedule, self.state.step, None
         try:
             if state.validation_pending:
                 stop = self._validate_and_save()
@@ -45,6 +45,10 @@ class TrainingLoop:
                     self._log()
                 self.checkpointer.raise_if_failed()
                 stop = self._validate_and_save()
+        except Preempted:  # while a server was away
+            if state.step == first:
+                raise
+            stop = "interrupted"
         finally:
             self.checkpointer.wait()  # a step that fails must not lose the checkpoint before it
         return stop
@@ -53,7 +57,7 @@ class TrainingLoop:
         state, first = self.state, self.state.step
         try:
             yield from self.source.steps_after(first, state.stream_positions)
-        except StepFailed:
+        except (StepFailed, Preempted):
             if state.step > first and state.step not in self.schedule.save_at:
                 self.checkpointer.save(state, is_result=False)
             raise
@@ -82,7 +86,7 @@ class TrainingLoop:
             metrics = self.validator.validate(state)
         except DivergedError:
             raise
-        except DetalignError:  # the step itself is good, so a restart need only validate it
+        except (DetalignError, Preempted):  # the step itself is good, so a restart need only validate it
             state.validation_pending = True
             self.checkpointer.save(state, is_result=True)
             raise

@@ -173,6 +173,38 @@ def test_a_server_with_another_model_is_refused_and_keeps_it(given, tmp_path, ki
     assert (server.sampled(), server.label) == ([], "default")
 
 
+def test_a_resumed_trial_does_not_overwrite_another_model(given, server, tmp_path):
+    run(given, server, {}, {"max_steps": 1})
+    server.restart(save_tiny_model(tmp_path / "other", tokenizer_name=None, seed=1))
+    with pytest.raises(InputError, match="another model than"):
+        run(given, server, {}, {"max_steps": 2})
+    assert server.label == "default"
+    server.restart()
+    assert len(logged(run(given, server, {}, {"max_steps": 2}), "training")) == 2
+
+
+def test_a_server_that_comes_back_with_another_model_keeps_it(given, server, tmp_path):
+    other = save_tiny_model(tmp_path / "other", tokenizer_name=None, seed=1)
+
+    def restart(route):
+        server.root, server.before = str(other), lambda route, body: None
+        server.restart()
+
+    after_steps(server, 1, restart)
+    with pytest.raises(DetalignError, match=f"restarted with {other}.*at step 2"):
+        run(given, server, {}, retry_seconds=30)
+    assert server.label == "default"
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_preemption_ends_the_wait_for_a_server_and_saves(given, server, monkeypatch, steps):
+    away = []
+    monkeypatch.setattr(LocalRuntime, "is_preempted", lambda self: bool(away))
+    after_steps(server, steps or -1, lambda route: away.append(route) or 503)
+    trial = run(given, server, {}, retry_seconds=30)
+    assert (trial.checkpoint_steps(), trial.model.exists()) == ([2] if steps else [], False)
+
+
 def test_after_full_weights_a_server_takes_only_more_of_that_model(given, server, tmp_path):
     first = run(given, server, {}, {"max_steps": 2})
     with pytest.raises(InputError, match="no longer has the model that it was started with"):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import TypeVar
 
-from detalign.common.errors import DetalignError, InputError, UnavailableError
+from detalign.common.errors import DetalignError, InputError, Preempted, UnavailableError
 from detalign.common.files import hash_value
 from detalign.common.terminal import notice
 from detalign.config.generation import Sampling
@@ -25,7 +25,7 @@ from detalign.runtime.distributed import ranks
 T = TypeVar("T")
 Answers = list[list[SampledTokens]]
 
-_LONGEST_PAUSE = 15.0
+_LONGEST_PAUSE, _POLL_SECONDS = 15.0, 0.5
 
 
 def require_text(prompts: Iterable[Ids]) -> None:
@@ -51,10 +51,14 @@ class ServerGenerator:
         limit: int | None,
         policy: Callable[[], Scorer],
         model_name: str,
+        is_preempted: Callable[[], bool] = lambda: False,
     ) -> None:
-        """`limit` is for a prompt and its answer together. `policy` is called for each check."""
+        """`limit` is for a prompt and its answer together. `policy` is called for each check.
+
+        While the server is away, any call ends in `Preempted` once `is_preempted` says so on rank 0.
+        """
         self.reader, self._settings, self._sender, self._client = reader, settings, sender, sender.client
-        self._limit, self._policy, self._model_name = limit, policy, model_name
+        self._limit, self._policy, self._model_name, self._is_preempted = limit, policy, model_name, is_preempted
         self.overlaps = settings.overlap
         self.gap = 0.0
         """Between the server's log-probs and ours, at the last check."""
@@ -67,9 +71,8 @@ class ServerGenerator:
         require_text([prompt])
 
         def attempt() -> None:
-            self._served = ranks.on_rank_zero(self._client.model)
+            self._meet(prompt)
             self._room(longest, sampling)
-            self._check = WeightsCheck(prompt, self._served.limit, self._settings.max_gap)
             self._begin_turn(first=True)
             try:
                 if logps:
@@ -77,6 +80,33 @@ class ServerGenerator:
             finally:
                 self._end_turn()
 
+        self._opening(attempt)
+        notice(f"Sampling on {self._settings.url}, whose log-probs are within {self.gap:.1g} of ours.")
+
+    def check_model(self, prompt: Ids) -> None:
+        """In place of `open`: refuses a server that was started with another model, and sends it nothing."""
+
+        def attempt() -> None:
+            self._meet(prompt)
+            ranks.on_rank_zero(self._sender.begin_turn)
+            try:
+                self._compare_own_weights()
+            finally:
+                self._end_turn()
+
+        self._opening(attempt)
+        self.close()
+
+    def _meet(self, prompt: Ids) -> None:
+        self._served = ranks.on_rank_zero(self._client.model)
+        self._check = WeightsCheck(prompt, self._served.limit, self._settings.max_gap)
+
+    def _compare_own_weights(self) -> None:
+        """Those that the server was started with, before ours overwrite them."""
+        if ranks.on_rank_zero(self._sender.starts_as_ours):
+            self._compare(ServedWeights(self._served.name, self._sender.version), first=True)
+
+    def _opening(self, attempt: Callable[[], None]) -> None:
         try:
             self._retrying(attempt)
         except BaseException as error:
@@ -84,7 +114,6 @@ class ServerGenerator:
             if isinstance(error, DetalignError) and not isinstance(error, UnavailableError):
                 raise InputError(str(error)) from None
             raise
-        notice(f"Sampling on {self._settings.url}, whose log-probs are within {self.gap:.1g} of ours.")
 
     def close(self) -> None:
         if self._background:
@@ -173,8 +202,8 @@ class ServerGenerator:
         self._sender.write()
         ranks.on_rank_zero(self._sender.begin_turn)
         try:
-            if first and ranks.on_rank_zero(self._sender.starts_as_ours):  # before another model is overwritten
-                self._compare(ServedWeights(self._served.name, self._sender.version), first)
+            if first:
+                self._compare_own_weights()
             if not ranks.on_rank_zero(self._is_current):
                 self._checked = None
                 sent = ranks.on_rank_zero(self._sender.send)
@@ -259,4 +288,8 @@ class ServerGenerator:
             raise UnavailableError(f"{error} It did not come back within {patience:g} seconds.")
         if pause < 1:
             notice(f"{error} Trying again for {patience:g} seconds.")
-        time.sleep(min(pause, left))
+        until = time.monotonic() + min(pause, left)
+        while (left := until - time.monotonic()) > 0:
+            if self._is_preempted():
+                raise Preempted
+            time.sleep(min(left, _POLL_SECONDS))

@@ -152,6 +152,8 @@ class FullSender(_FileSender):
         self._lock = filelock.FileLock(source.root / f"{server_key}.lock", thread_local=False)
         self._is_sent = False
         """In this turn, or found to be there still."""
+        self._root: str | None = None
+        """What the server was started with, when this trial first met it."""
 
     @property
     def _label(self) -> str:
@@ -165,7 +167,7 @@ class FullSender(_FileSender):
         self._lock.release()
 
     def starts_as_ours(self) -> bool:
-        label = self.client.weights_label()
+        label, self._root = self.client.weights_label(), self.client.model().root
         if label is None:
             raise ServerRefused(
                 f"{self.client.title} takes no full weights. Start it with VLLM_SERVER_DEV_MODE=1, or use `lora`."
@@ -178,10 +180,16 @@ class FullSender(_FileSender):
         return not label.startswith(_OURS) and not self._source.updates()
 
     def send(self) -> ServedWeights:
+        served = self.client.model()
+        if served.root != self._root:
+            raise DetalignError(
+                f"{self.client.title} was restarted with {served.root} in place of {self._root}, so it is not sent "
+                "our weights."
+            )
         self.client.load_weights(self._folder, self._label)
         self._is_sent = True
         self._remove_earlier_files()
-        return ServedWeights(self.client.model().name, self.version)
+        return ServedWeights(served.name, self.version)
 
     def is_held(self) -> bool:
         label = self.client.weights_label() or ""

@@ -39,6 +39,7 @@ from detalign.training.steps import StepSource
 from detalign.training.trial.judging import AnswerEvaluator
 from detalign.training.trial.lineage import LineageFile
 from detalign.training.trial.on_policy import on_policy_parts, training_agent, training_judge
+from detalign.training.trial.server import check_server_before_resuming
 from detalign.training.trial.setup import Setup
 from detalign.training.update import Updater
 from detalign.training.validation import Evaluator, HeldOutEvaluator, Validator
@@ -71,6 +72,8 @@ def assemble(
             start.from_own_model()
     agent = training_agent(setup)
     judge = training_judge(setup, start, agent, has_worked=resumed is not None)
+    if resumed:
+        check_server_before_resuming(setup, runtime)
     engine, scorer, frozen = _load_models(setup, runtime, resumed)
     runner = MicroBatchRunner(
         scorer,
@@ -91,9 +94,7 @@ def assemble(
     source: StepSource = inputs.steps
     reused = None
     if hp.sampled_answers:
-        sampled, evaluators = on_policy_parts(
-            setup, runner, engine.policy, judge, agent, artifacts, state, runtime.info
-        )
+        sampled, evaluators = on_policy_parts(setup, runner, engine.policy, judge, agent, artifacts, state, runtime)
         source, reused = sampled, sampled.reused
     elif len(inputs.held_out):
         evaluators.append(HeldOutEvaluator(runner, inputs.held_out, inputs.tokenizer))

@@ -12,7 +12,7 @@ from detalign.generation.tools.agent import Agent
 from detalign.generation.tools.toolbox import Toolbox
 from detalign.methods.on_policy import SamplingMethod
 from detalign.runtime.distributed import ranks
-from detalign.runtime.protocol import TrialInfo
+from detalign.runtime.protocol import Runtime
 from detalign.training.checkpoints.artifacts import Artifacts
 from detalign.training.micro_batches import MicroBatchRunner
 from detalign.training.on_policy import OnPolicySteps, SampledLossEvaluator
@@ -56,7 +56,7 @@ def on_policy_parts(
     agent: Agent | None,
     artifacts: Artifacts,
     state: TrainingState,
-    trial: TrialInfo,
+    runtime: Runtime,
 ) -> tuple[OnPolicySteps, list[Evaluator]]:
     hp, settings, inputs = setup.hp, setup.settings, setup.inputs
     assert isinstance(hp, SamplingMethod) and hp.on_policy and hp.answer_limit
@@ -67,13 +67,14 @@ def on_policy_parts(
     sampling = hp.on_policy.sampling(hp.answer_limit, budget).but(shares_starts=True)
     generator: Generator = Sampler(runner.scorer, inputs.tokenizer, inputs.max_length)
     if hp.on_policy.server:
-        generator = open_server(setup, policy, runner.scorer, state, trial.key, sampling)
+        generator = open_server(setup, policy, runner.scorer, state, runtime, sampling)
     maker = RolloutMaker(runner, generator, sampling, judge, hp, agent)
     reused = ReusedBatch(inputs.train, hp.updates_per_batch, state)
     steps = OnPolicySteps(inputs.steps, inputs.train, maker, settings.seed, setup.schedule, artifacts, reused)
 
     # Held-out examples cost as much as training on their prompts, so they are made only for a metric that is asked for.
-    wanted = {trial.goal.metric, settings.metric_for_best_model or (settings.scheduler_follows_metric and "eval_loss")}
+    best_by = settings.metric_for_best_model or (settings.scheduler_follows_metric and "eval_loss")
+    wanted = {runtime.info.goal.metric, best_by}
     of_the_loss = {f"eval_{metric.name}" for metric in runner.objective.metrics if metric.in_validation}
     if not (wanted & of_the_loss and len(inputs.held_out)):
         return steps, []

@@ -1,6 +1,7 @@
 """Builds the generator of a trial with `on_policy.server`. All ranks must make each call."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from peft import PeftModel
 from detalign.common.errors import DetalignError, InputError
 from detalign.common.files import hash_value
 from detalign.config.generation import Sampling
+from detalign.config.server import ServerSettings
 from detalign.data.training_prompts import TrainingPrompts
 from detalign.export.model_weights import with_published_names
 from detalign.generation.completion import CompletionReader
@@ -25,6 +27,7 @@ from detalign.models.scorer import Scorer
 from detalign.runtime.distributed import ranks
 from detalign.runtime.distributed.placement import Placement
 from detalign.runtime.distributed.shards import gathered, reshard
+from detalign.runtime.protocol import Runtime
 from detalign.runtime.storage.checkpoint.weights import Named
 from detalign.training.checkpoints.saving import WeightFiles
 from detalign.training.checkpoints.writes import Writes, as_os_error
@@ -32,12 +35,28 @@ from detalign.training.state import TrainingState
 from detalign.training.trial.setup import Setup
 
 
+def check_server_before_resuming(setup: Setup, runtime: Runtime) -> None:
+    """Trained full weights would overwrite whatever model the server has, and only the starting model can tell which.
+
+    That is loaded before the policy, and only if the server still has weights of its own.
+    """
+    hp, inputs = setup.hp, setup.inputs
+    if not (isinstance(hp, SamplingMethod) and hp.on_policy and (settings := hp.on_policy.server)) or hp.lora:
+        return
+    sender = _full_sender(setup, settings, _weights_source(setup, settings, runtime, lambda folder: None, lambda: 0))
+    assert isinstance(inputs.train, TrainingPrompts)
+    require_text([prompt := inputs.train[0].prompt])
+    with setup.factory.frozen(setup.factory.start) as start:
+        reader, name = CompletionReader(inputs.tokenizer, set()), inputs.source.name
+        ServerGenerator(settings, sender, reader, None, start.scorer, name, runtime.is_preempted).check_model(prompt)
+
+
 def open_server(
     setup: Setup,
     policy: Any,
     scorer: Scorer,
     state: TrainingState,
-    trial_key: str,
+    runtime: Runtime,
     sampling: Sampling,
 ) -> ServerGenerator:
     """`policy` is the scorer's model without its wrapper. The server has been sent its weights, and is checked."""
@@ -45,24 +64,37 @@ def open_server(
     assert isinstance(hp, SamplingMethod) and hp.on_policy and hp.on_policy.server
     settings = hp.on_policy.server
     assert isinstance(inputs.train, TrainingPrompts)
-    prompts, client = inputs.train, VllmClient(settings)
+    prompts = inputs.train
     if is_multimodal(inputs.config):
         require_text(prompts[index].prompt for index in range(len(prompts)))
     write = functools.partial(write_for_server, policy, setup.placement)
-    source = WeightsSource(_short(trial_key), settings.weights_root(hp.cache), write, lambda: state.step)
+    source = _weights_source(setup, settings, runtime, write, lambda: state.step)
     if isinstance(policy, PeftModel):
         _require_servable(policy.active_peft_config)
-        sender: Sender = AdapterSender(client, source)
+        sender: Sender = AdapterSender(VllmClient(settings), source)
     else:
-        sender = FullSender(client, source, _short(settings.url), _short(ranks.on_rank_zero(inputs.source.fingerprint)))
+        sender = _full_sender(setup, settings, source)
     model = scorer.transformer
     reader = CompletionReader(inputs.tokenizer, stop_tokens(model.generation_config, inputs.tokenizer))
     limit = inputs.max_length or model_limit(model.config)
-    generator = ServerGenerator(settings, sender, reader, limit, lambda: scorer, inputs.source.name)
+    generator = ServerGenerator(
+        settings, sender, reader, limit, lambda: scorer, inputs.source.name, runtime.is_preempted
+    )
     # A later turn is asked for with the earlier ones in its prompt, and with room for the longest turn of its batch.
     longest = int(prompts.lengths[:, 0].max()) + sampling.max_new_tokens * bool(hp.on_policy.tool_code)
     generator.open(prompts[0].prompt, longest, sampling, hp.needs_sampling_logps)
     return generator
+
+
+def _weights_source(
+    setup: Setup, settings: ServerSettings, runtime: Runtime, write: Callable[[Path], None], updates: Callable[[], int]
+) -> WeightsSource:
+    return WeightsSource(_short(runtime.info.key), settings.weights_root(setup.hp.cache), write, updates)
+
+
+def _full_sender(setup: Setup, settings: ServerSettings, source: WeightsSource) -> FullSender:
+    model = ranks.on_rank_zero(setup.inputs.source.fingerprint)
+    return FullSender(VllmClient(settings), source, _short(settings.url), _short(model))
 
 
 def _short(key: str) -> str:
