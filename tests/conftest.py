@@ -1,8 +1,11 @@
 import gc
 import os
 from multiprocessing import forkserver
+from unittest import mock
 
 import pytest
+
+from detalign.config.installed import accepted
 
 # Two test workers share two cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -14,6 +17,9 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 def pytest_configure(config):
     config.addinivalue_line("markers", "long: takes up to a minute, so it goes first, and does not hold up the end")
     gc.set_threshold(20_000)
+    # Into the user's cache, where commands find it whichever cache a test gives them, and so need not import torch.
+    with mock.patch.dict(os.environ, DETALIGN_CACHE=""):
+        accepted()
     preload = forkserver.set_forkserver_preload
     forkserver.set_forkserver_preload = lambda modules: preload([*modules, "tests.support.warm"])
 

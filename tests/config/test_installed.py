@@ -7,7 +7,8 @@ ask = installed.accepted.__wrapped__
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("DETALIGN_CACHE", str(tmp_path / "cache"))
 
 
 def test_transformers_is_asked_once_for_each_version(tmp_path, monkeypatch):
@@ -26,5 +27,5 @@ def test_a_cache_that_is_damaged_or_cannot_be_written_changes_nothing(tmp_path, 
     for damage in ('{"arguments": ', "[]", "{}"):
         file.write_text(damage)
         assert ask() == first
-    monkeypatch.setenv("XDG_CACHE_HOME", str(file))
-    assert ask() == first
+    monkeypatch.setenv("DETALIGN_CACHE", str(file))
+    assert ask() == first and not (tmp_path / "home").exists()

@@ -21,8 +21,8 @@ from detalign.api.arguments import (
 )
 from detalign.api.inputs import inputs_of
 from detalign.common.errors import InputError
+from detalign.config.cache_folder import cache_folder
 from detalign.config.generation import JUDGED_TOKENS, Sampling
-from detalign.config.hyperparameters import cache_folder
 from detalign.config.sections import Source
 from detalign.config.tasks import TaskOptions
 from detalign.evaluation.results import EvalResults

@@ -24,8 +24,8 @@ from detalign.api.arguments import (
 from detalign.api.inputs import inputs_of
 from detalign.api.rows import Row, written_rows
 from detalign.common.errors import InputError
+from detalign.config.cache_folder import cache_folder
 from detalign.config.generation import Sampling
-from detalign.config.hyperparameters import cache_folder
 from detalign.config.limits import prompt_too_long
 from detalign.config.server import ServerSettings
 from detalign.config.tools import ToolSettings

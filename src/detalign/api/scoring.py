@@ -7,7 +7,7 @@ from pathlib import Path
 from detalign.api.arguments import Data, PathLike, as_source, at_least
 from detalign.api.inputs import inputs_of
 from detalign.api.rows import Row, written_rows
-from detalign.config.hyperparameters import cache_folder
+from detalign.config.cache_folder import cache_folder
 from detalign.runtime.storage.output import file_output, real_path
 from detalign.runtime.storage.scored_by import record_judges
 

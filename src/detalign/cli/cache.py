@@ -44,7 +44,7 @@ def fill(file: ExperimentFile, config: Overrides = None) -> None:
 @app.command("list")
 def list_(cache_dir: CacheDir = None) -> None:
     """List the entries, the most recently used first."""
-    from detalign.config.hyperparameters import cache_folder
+    from detalign.config.cache_folder import cache_folder
     from detalign.runtime.storage.cache import list_entries
 
     root = cache_folder(cache_dir)
@@ -67,7 +67,7 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
     """Remove entries that were not used lately (for 30 days, by default). One that is being built stays."""
-    from detalign.config.hyperparameters import cache_folder
+    from detalign.config.cache_folder import cache_folder
     from detalign.runtime.storage.cache import list_entries
 
     size, removed = 0, []

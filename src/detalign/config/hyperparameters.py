@@ -1,13 +1,12 @@
 """The hyperparameters that all methods share, typed, with their defaults."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import platformdirs
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from detalign.config.base import FieldRole
+from detalign.config.cache_folder import cache_folder
 from detalign.config.generation import JUDGED_PROMPTS, JUDGED_TOKENS, UNJUDGED_PROMPTS, Generation
 from detalign.config.judge import JudgeSettings
 from detalign.config.migration import advice
@@ -25,10 +24,6 @@ _FACTS = {
     **dict.fromkeys(("model_fingerprint", "day", "published_dtype"), PUBLIC),
     **dict.fromkeys(("step_size", "truncated", "start_fingerprint"), MAY_CHANGE | PUBLIC),
 }
-
-
-def cache_folder(chosen: str | None = None) -> Path:
-    return Path(chosen or os.environ.get("DETALIGN_CACHE") or platformdirs.user_cache_dir("detalign")).expanduser()
 
 
 class Hyperparameters(PinnableSection):

@@ -12,6 +12,7 @@ import platformdirs
 from detalign.common.files import read_json, write_json
 from detalign.common.library_logs import import_quietly
 from detalign.common.versions import VERSION
+from detalign.config.cache_folder import cache_folder
 
 
 class Accepted(NamedTuple):
@@ -25,12 +26,12 @@ class Accepted(NamedTuple):
 @functools.cache
 def accepted() -> Accepted:
     name = f"transformers-{importlib.metadata.version('transformers')}-for-{VERSION}.json"
-    file = platformdirs.user_cache_path("detalign") / name
-    with contextlib.suppress(OSError, ValueError, TypeError):  # not there yet, or damaged
-        return Accepted(**read_json(file))
+    for folder in (cache_folder(), platformdirs.user_cache_path("detalign")):  # the answer is the same for any cache
+        with contextlib.suppress(OSError, ValueError, TypeError):  # not there yet, or damaged
+            return Accepted(**read_json(folder / name))
     found = _ask_transformers()
-    with contextlib.suppress(OSError):  # a container's home may be read-only
-        write_json(file, found._asdict())
+    with contextlib.suppress(OSError):  # a cache may be mounted read-only
+        write_json(cache_folder() / name, found._asdict())
     return found
 
 

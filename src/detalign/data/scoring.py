@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from detalign.config.hyperparameters import cache_folder
+from detalign.config.cache_folder import cache_folder
 from detalign.config.sections import Source
 from detalign.data.account.facts import Account
 from detalign.data.conversation import BLANK_ANSWER, BrokenRow

@@ -8,7 +8,7 @@ from typing import Any
 from detalign.common.errors import InputError
 from detalign.common.files import read_json
 from detalign.common.terminal import notice, warn
-from detalign.config.hyperparameters import cache_folder
+from detalign.config.cache_folder import cache_folder
 from detalign.export.public import is_public
 from detalign.runtime import dtypes, sources
 from detalign.runtime.fetching import Stored

@@ -8,7 +8,7 @@ from detalign.common.errors import InputError
 from detalign.common.files import write_atomically
 from detalign.common.terminal import notice, warn
 from detalign.config.answer_metrics import flags_of
-from detalign.config.hyperparameters import cache_folder
+from detalign.config.cache_folder import cache_folder
 from detalign.export import copies, record
 from detalign.export.public import is_public
 from detalign.runtime import sources

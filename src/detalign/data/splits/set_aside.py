@@ -14,7 +14,7 @@ import numpy as np
 from detalign.common.errors import InputError
 from detalign.common.files import json_line
 from detalign.common.terminal import notice, warn
-from detalign.config.hyperparameters import cache_folder
+from detalign.config.cache_folder import cache_folder
 from detalign.config.sections import Source
 from detalign.data.conversation import Turn, Unusable
 from detalign.data.identity import prefix_identity

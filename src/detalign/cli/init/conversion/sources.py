@@ -6,7 +6,7 @@ from typing import Any
 
 from detalign.cli.init.conversion.draft import Draft
 from detalign.common.errors import InputError
-from detalign.config.hyperparameters import cache_folder
+from detalign.config.cache_folder import cache_folder
 from detalign.config.sections import Source
 
 _BUILDERS = ("json", "csv", "parquet", "arrow")
