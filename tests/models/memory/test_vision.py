@@ -52,3 +52,13 @@ def test_a_trained_encoders_activations_are_what_autograd_keeps(model):
         encoder(torch.randn(1, 256, 64, requires_grad=True))
     more = memory(model, train_vision="all").activations - memory(model, train_vision="projector").activations
     assert more == pytest.approx(sum(tensor.untyped_storage().nbytes() for tensor in kept.values()), rel=0.05)
+
+
+def test_a_frozen_encoders_features_fill_their_cache_on_the_host(model):
+    few, many = (ImageLoad(0.5, 16, total) for total in (1000, 10**9))
+    assert memory(model, images=few).peak - memory(model).peak == 1000 * 32 * 4
+    assert memory(model, images=many).peak - memory(model).peak == 2**29
+    on_a_gpu = memory(model, gpu=True, images=many)
+    assert (on_a_gpu.host, on_a_gpu.peak) == (2**29, memory(model, gpu=True).peak)
+    for other in ({"train_vision": "projector"}, {"sharding": "zero3"}):
+        assert memory(model, images=many, **other) == memory(model, **other)

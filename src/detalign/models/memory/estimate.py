@@ -25,7 +25,7 @@ class Memory:
     peak: int
     """Below the sum where activations are freed before the last gradients exist."""
     host: int
-    """What a rank offloads to the machine's own memory."""
+    """What a rank with a GPU keeps in the machine's own memory."""
     judging: int = 0
     """A batch of generated answers, or a reward model that judges them, when no step's activations exist."""
 
@@ -66,13 +66,15 @@ def _memory(step: "_Step", frozen: list["_Frozen"]) -> Memory:
         *(lasting + one.working + max(one.passing_weights - step.passing_weights, 0) for one in staying),
     ]
     alone = [one.resident_weights + one.passing_weights + one.working for one in frozen if not one.role.stays]
+    # A frozen copy of the starting model shares the policy's features.
+    features = step.image_features + sum(one.image_features for one in staying if one.role.shape)
     return Memory(
         weights=round(weights),
         gradients=round(kept + max(update, step.passing_gradients)),
         optimizer=round(optimizer),
         activations=round(max(step.activations, step.scoring_activations, step.encoding)),
-        peak=round(max([weights + optimizer + max(moments), *alone])),
-        host=round(away + (step.optimizer + step.kept_gradients) * offloaded),
+        peak=round(max([weights + optimizer + max(moments) + features * (not setting.gpu), *alone])),
+        host=round(away + (step.optimizer + step.kept_gradients) * offloaded + features * setting.gpu),
         judging=round(step.judging),
     )
 
@@ -251,6 +253,14 @@ class _Step:
         if setting.train_vision == "all":
             step += vision.kept(setting.tokens, setting.images, self.compute, setting.checkpointing)
         return max(step, vision.working(setting.load.scoring, setting.images, self.compute))
+
+    @property
+    def image_features(self) -> float:
+        """Those of a frozen encoder, which are kept on the host."""
+        vision, setting = self.shape.vision, self.setting
+        if not vision or setting.train_vision or self.sharded_weights:
+            return 0
+        return vision.cached(setting.images, self.shape.hidden, self.compute)
 
     @cached_property
     def scoring_activations(self) -> float:

@@ -96,7 +96,7 @@ def _image_load(train: Examples | ExampleStream) -> ImageLoad:
     if isinstance(train, ExampleStream):
         return ImageLoad()
     indices = [int(train.lengths[:, 0].argmax()), *range(0, len(train), len(train) // 64 + 1)]
-    return ImageLoad.of([train[index] for index in indices])
+    return ImageLoad.of([train[index] for index in indices], len(train))
 
 
 def estimate_fit(

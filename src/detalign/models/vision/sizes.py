@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from detalign.methods.records import Example
-from detalign.models.vision.encoder import TOKENS_A_CALL
+from detalign.models.vision.encoder import CACHE_BYTES, TOKENS_A_CALL
 from detalign.models.vision.parts import TrainVision, trained_vision_modules
 
 _FP32 = 4
@@ -19,12 +19,15 @@ class ImageLoad(NamedTuple):
     """Of the tokens, those that are placeholders."""
     most: int = 0
     """Placeholders in one example."""
+    total: int = 0
+    """In all examples, as if none shared an image."""
 
     @classmethod
-    def of(cls, sample: Sequence[Example]) -> Self:
+    def of(cls, sample: Sequence[Example], examples: int) -> Self:
         sequences = [np.concatenate([one.prompt, *(answer.ids for answer in one.answers)]) for one in sample]
         counts = [int(np.count_nonzero(ids < 0)) for ids in sequences]
-        return cls(sum(counts) / max(sum(map(len, sequences)), 1), max(counts, default=0))
+        share = sum(counts) / max(sum(map(len, sequences)), 1)
+        return cls(share, max(counts, default=0), sum(counts) * examples // max(len(counts), 1))
 
 
 class _Weights(NamedTuple):
@@ -48,6 +51,8 @@ class VisionShape:
     inner: int
     patches: float
     """That the encoder reads for each placeholder."""
+    features: int
+    """The vectors that it makes for each placeholder."""
 
     @classmethod
     def of(cls, model: Any) -> Self | None:
@@ -62,7 +67,8 @@ class VisionShape:
             merged = vision.image_size / vision.patch_size / tokens**0.5
         hidden = first("embed_dim", "hidden_size") or 0
         sizes = first("num_hidden_layers", "depth") or 0, hidden, first("intermediate_size") or 4 * hidden
-        return cls(_Weights.of(model, "all"), _Weights.of(model, "projector"), *sizes, merged**2)
+        features = 1 + len(first("deepstack_visual_indexes") or ())
+        return cls(_Weights.of(model, "all"), _Weights.of(model, "projector"), *sizes, merged**2, features)
 
     def trained(self, train_vision: TrainVision, lora_rank: int | None = None) -> int:
         """Parameters."""
@@ -75,6 +81,10 @@ class VisionShape:
         if not at_once:
             placeholders = min(placeholders, max(TOKENS_A_CALL, load.most))
         return placeholders * self.patches * (3 * self.inner * number_bytes + 4 * self.hidden * _FP32)
+
+    def cached(self, load: ImageLoad, width: int, number_bytes: int) -> int:
+        """The bytes of its `FeatureCache` once that is full. `width` is the language model's."""
+        return min(load.total * self.features * width * number_bytes, CACHE_BYTES)
 
     def kept(self, tokens: float, load: ImageLoad, number_bytes: int, checkpointing: bool) -> float:
         """The bytes that wait for the backward pass, if all of it is trained."""
