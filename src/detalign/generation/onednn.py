@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from peft.tuners import lora
 from torch import Tensor, nn
 
 from detalign.common import private_api
+from detalign.models.adapters.lora_sum import is_plain_lora
 from detalign.models.vision.parts import vision_modules
 from detalign.runtime.distributed.shards import is_sharded
 
@@ -49,15 +49,13 @@ def _linear_layers(model: Any) -> Iterator[Any]:
     """Not the image encoder's, whose features must be those that training computes, and may keep."""
     left_out = {part for name in vision_modules(model) for part in model.get_submodule(name).modules()}
     for layer in model.modules():
-        is_adapter = type(layer) is lora.Linear and not (layer.lora_variant or layer.merged or layer.disable_adapters)
+        is_adapter = is_plain_lora(layer) and not (layer.merged or layer.disable_adapters)
         base: Any = layer.base_layer if is_adapter else layer
         if layer in left_out or type(base) is not nn.Linear or base.weight.numel() < _SMALLEST_WEIGHT:
             continue
         # Sharded and quantized weights have arithmetic of their own.
         weights = list(layer.parameters())
         if all(type(w) is nn.Parameter and w.dtype == torch.float32 and not is_sharded(w) for w in weights):
-            if is_adapter and any(up.bias is not None for up in layer.lora_B.values()):
-                continue
             left_out.update(layer.modules())
             yield layer
 

@@ -110,16 +110,19 @@ def _round_sum_stochastically(layer: Any, dtype: torch.dtype) -> None:
     layer.register_forward_hook(lambda module, inputs, output: output.to(dtype))
 
 
+def is_plain_lora(layer: Any) -> bool:
+    """Whether all that it adds to its base layer's output is a scaled product of two matrices."""
+    return type(layer) is lora.Linear and not layer.lora_variant and not any(layer.lora_bias.values())
+
+
 def round_lora_sums_once(model: nn.Module, placement: Placement) -> None:
     """The head needs none of this, since its logits are in fp32."""
     layers: list[Any] = list(body_of(transformer_of(model)).modules())
     for layer in layers:
         if not (isinstance(layer, lora.LoraLayer) and issubclass(type(layer.base_layer), nn.Linear | Conv1D)):
             continue
-        is_plain = type(layer) is lora.Linear and type(layer.base_layer) in (nn.Linear, Conv1D)
         # Tensor parallelism splits a layer's two products in different ways.
-        is_plain = is_plain and not layer.lora_variant and placement.split.tp == 1
-        is_plain = is_plain and not any(layer.lora_bias.values())  # scaling before it would leave a bias unscaled
+        is_plain = is_plain_lora(layer) and type(layer.base_layer) in (nn.Linear, Conv1D) and placement.split.tp == 1
         if placement.weights_dtype != placement.autocast:
             if is_plain and not placement.autocast:
                 layer.forward = _scaling_early(layer, layer.forward)
