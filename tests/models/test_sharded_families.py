@@ -20,13 +20,13 @@ from tests.support.plain import (
     train_twice,
     write_rows,
 )
+from tests.support.trained import ZERO3_OF_ALL
 
 pytestmark = pytest.mark.slow
 
-ZERO3 = {"deepspeed": {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}}
 SHARDINGS = {
     "ddp": {"gradient_checkpointing": True},
-    "zero3": ZERO3,
+    "zero3": ZERO3_OF_ALL,
     "fsdp2": {"fsdp": True},
     "sp": {"parallelism_config": {"sp_size": 2}},
     "tp": {"parallelism_config": {"tp_size": 2}},
@@ -88,7 +88,7 @@ def test_fsdp2_updates_tied_embeddings_whose_rows_the_ranks_do_not_divide(tmp_pa
 @pytest.mark.parametrize("family", ["Qwen3.5", "Qwen3 MoE"])
 def test_lora_resumes_under_zero3_and_opens_on_the_published_class(tmp_path, family):
     given = saved(tmp_path, family)
-    args = ZERO3 | {"optim": "adamw_torch", "learning_rate": 3e-3, "max_steps": 4}
+    args = ZERO3_OF_ALL | {"optim": "adamw_torch", "learning_rate": 3e-3, "max_steps": 4}
     args |= {"save_strategy": "steps", "save_steps": 3, "save_total_limit": 9}
     trial, unbroken = train_twice(tmp_path, "dpo", given, args, slots=2, lora={})
     assert_same_run(trial, unbroken)

@@ -16,6 +16,9 @@ from tests.support.plain import as_supervised, plain_loss, random_pairs, setting
 from tests.support.runs import run_experiment
 
 CONFIGS = Path(__file__).parents[2] / "deepspeed_configs"
+ZERO2, ZERO3 = ({"deepspeed": str(CONFIGS / f"zero{stage}.json")} for stage in (2, 3))
+ZERO3_OF_ALL = {"deepspeed": {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}}
+"""The shipped file leaves small weights whole, and a tiny model has few others."""
 ROWS = as_supervised(random_pairs(8, held_out=3))
 EVERY_STEP = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
 # Steps large enough to tell apart by their losses. Weight decay makes two parameter groups.

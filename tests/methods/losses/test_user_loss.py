@@ -22,7 +22,7 @@ from tests.support.plain import (
     write_rows,
 )
 from tests.support.runs import write_experiment
-from tests.support.trained import CONFIGS, detalign
+from tests.support.trained import ZERO3, detalign
 
 LOSSES = """
 import torch
@@ -72,7 +72,7 @@ def test_it_trains_as_plain_pytorch_does_and_its_metrics_are_logged(tmp_path, ca
     )
     arguments = {"gradient_accumulation_steps": 2 // slots, "save_strategy": "steps", "save_steps": 1}
     arguments |= {"metric_for_best_model": "eval_margin", "save_total_limit": 2}
-    arguments |= {"deepspeed": str(CONFIGS / "zero3.json")} if slots > 1 else {}
+    arguments |= ZERO3 if slots > 1 else {}
     loss = {"dpo_loss": "losses.py:decayed", "loss_kwargs": {"gamma": GAMMA}, "loss_metrics": {"margin": "higher"}}
     trial = train(tmp_path / "run", "dpo", given, arguments, slots, **loss)
 

@@ -3,7 +3,6 @@
 import functools
 import json
 import shutil
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -41,9 +40,9 @@ from tests.support.plain import (
     train_here,
     write_rows,
 )
+from tests.support.trained import ZERO2, ZERO3
 
 SLOW = pytest.mark.slow
-ZERO2, ZERO3 = ({"deepspeed": str(Path(__file__).parents[3] / f"deepspeed_configs/zero{n}.json")} for n in (2, 3))
 SPLITS = {
     "ddp": {},
     "zero2": ZERO2,

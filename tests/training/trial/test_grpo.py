@@ -27,8 +27,8 @@ from tests.support.plain import (
     train_here,
     write_rows,
 )
+from tests.support.trained import ZERO3
 
-ZERO3 = {"deepspeed": str(Path(__file__).parents[3] / "deepspeed_configs/zero3.json")}
 SLOW = pytest.mark.slow
 ANSWERS, TOKENS, STOPS = 4, 6, range(2, 30)
 KINDS = ["plain", "tied", "some unscored", "one scored", "plain", "tied", "tied", "tied"]

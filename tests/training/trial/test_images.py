@@ -29,15 +29,14 @@ from tests.support.plain import (
     weights_of,
     write_rows,
 )
-from tests.support.trained import ckpt
+from tests.support.trained import ZERO3_OF_ALL, ckpt
 from tests.support.vision import SEEING, random_image, save_seeing_model, with_answer
 
 SLOW = pytest.mark.slow
-ZERO3 = {"deepspeed": {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}}
 SPLITS = {
     "ddp": {"gradient_checkpointing": True},
     "zero2": {"deepspeed": {"zero_optimization": {"stage": 2}}},
-    "zero3": ZERO3,
+    "zero3": ZERO3_OF_ALL,
     "fsdp2": {"fsdp": True, "gradient_checkpointing": True},
     "sp": {"parallelism_config": {"sp_size": 2}},
 }
@@ -179,7 +178,7 @@ def test_in_bf16_zero3_gives_the_adapter_of_one_process(given, tmp_path):
     given, args = given("Qwen3-VL"), {"bf16": True}
     settings = {"train_vision": "all", "lora": {"dropout": 0}, "eval_datasets": [given.held_out]}
     alone = train_here(tmp_path / "alone", "dpo", given, args | in_steps_of_four(), **settings)
-    split = train(tmp_path / "split", "dpo", given, args | ZERO3 | in_steps_of_four(2), slots=2, **settings)
+    split = train(tmp_path / "split", "dpo", given, args | ZERO3_OF_ALL | in_steps_of_four(2), slots=2, **settings)
     assert read_json(split.model / "artifacts" / "trial.json")["layout"] == "packed"
     assert logged(split, "training")[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
     models = (open_published(given.model, adapter) for adapter in (split.model, alone.model, None))
@@ -277,7 +276,12 @@ JUDGE = "def judge(completion_ids, **columns):\n    return [sum(ids) % 7 for ids
 @SLOW
 def test_sampling_under_zero3_resumes_to_the_last_bit(given, tmp_path):
     (tmp_path / "judge.py").write_text(JUDGE)
-    args = ZERO3 | {"optim": "adamw_torch", "learning_rate": 3e-3, "max_steps": 4, "gradient_accumulation_steps": 1}
+    args = ZERO3_OF_ALL | {
+        "optim": "adamw_torch",
+        "learning_rate": 3e-3,
+        "max_steps": 4,
+        "gradient_accumulation_steps": 1,
+    }
     args |= {"save_strategy": "steps", "save_steps": 3, "save_total_limit": 9}
     settings = {"on_policy": {"answers": 2, "max_new_tokens": 3, "judge": f"{tmp_path}/judge.py:judge"}}
     settings |= {"lora": {}, "train_vision": "projector", "eval_datasets": [given("Qwen3-VL").held_out]}

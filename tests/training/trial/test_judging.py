@@ -24,7 +24,7 @@ from tests.support.judging import LETTERS, by_letters, chat_server
 from tests.support.models import save_tiny_model
 from tests.support.runs import run_experiment
 from tests.support.standin_agent import inside
-from tests.support.trained import CONFIGS, detalign
+from tests.support.trained import ZERO2, ZERO3, detalign
 
 ON_WIN_RATE = {"name": "single", "metric": "eval_win_rate", "smaller_is_better": False}
 JUDGED = [f"eval_{name}" for name in ("win_rate", "lc_win_rate", "kl", "answer_tokens", "stop_rate", "repeat_rate")]
@@ -109,8 +109,8 @@ def test_with_no_judge_flagged_trials_do_not_win(files, tmp_path):
 
 
 SHARDINGS = {
-    "zero3": {"deepspeed": str(CONFIGS / "zero3.json")},
-    "zero2": {"deepspeed": str(CONFIGS / "zero2.json")},
+    "zero3": ZERO3,
+    "zero2": ZERO2,
     "ddp": {},
     "fsdp2": {"fsdp": True},
     "tp": {"parallelism_config": {"tp_size": 2}, "per_device_train_batch_size": 4},

@@ -13,7 +13,7 @@ from detalign.runtime.storage.checkpoint.manifest import verify
 from detalign.runtime.storage.run_folder import RunFolder, TrialFolder
 from tests.support.plain import assert_same_run, logged, rewind, run_trial_here, settings, trained_weights
 from tests.support.runs import on_ranks, run_experiment, write_experiment
-from tests.support.trained import CONFIGS, flip_last_byte
+from tests.support.trained import ZERO3, flip_last_byte
 
 ADAM = {"optim": "adamw_torch", "learning_rate": 1e-3, "lr_scheduler_type": "constant", "logging_steps": 1}
 
@@ -33,9 +33,7 @@ def here(folder, hparams):
 
 @pytest.mark.parametrize("slots", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_finished_run_that_is_extended_ends_as_one_of_that_length(hparams, tmp_path, slots):
-    args = {"eval_strategy": "steps", "eval_steps": 3} | (
-        {"deepspeed": str(CONFIGS / "zero3.json")} if slots == 2 else {}
-    )
+    args = {"eval_strategy": "steps", "eval_steps": 3} | (ZERO3 if slots == 2 else {})
     file = write_experiment(tmp_path / "short.yaml", hparams(3, **args), slots=slots)
     detalign.run(file, tmp_path / "run")
     longer = {"hyperparameters.training_args.max_steps": 7}

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -27,8 +26,8 @@ from tests.support.plain import (
     write_rows,
 )
 from tests.support.runs import on_ranks
+from tests.support.trained import ZERO3
 
-ZERO3 = {"deepspeed": str(Path(__file__).parents[3] / "deepspeed_configs/zero3.json")}
 ANSWERS = 3
 
 JUDGE = """

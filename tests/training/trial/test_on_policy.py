@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -27,8 +26,8 @@ from tests.support.plain import (
     write_rows,
 )
 from tests.support.runs import run_experiment
+from tests.support.trained import ZERO3
 
-ZERO3 = {"deepspeed": str(Path(__file__).parents[3] / "deepspeed_configs/zero3.json")}
 SLOW = pytest.mark.slow
 ANSWERS, TOKENS, STOPS = 3, 6, range(2, 40)
 TIED = {1, 4, 5, 6, 7, 8, 9, 11}

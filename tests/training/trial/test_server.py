@@ -35,9 +35,9 @@ from tests.support.plain import (
 )
 from tests.support.standin_vllm import standin_vllm
 from tests.support.tools import save_calling_model, write_code
+from tests.support.trained import ZERO2, ZERO3
 
 SLOW = pytest.mark.slow
-CONFIGS = Path(__file__).parents[3] / "deepspeed_configs"
 LORA = {"lora": {"r": 4}}
 KINDS = pytest.mark.parametrize("kind", [LORA, {}], ids=["lora", "full"])
 QUICK_IN_FULL = pytest.mark.parametrize("kind", [pytest.param(LORA, marks=SLOW), {}], ids=["lora", "full"])
@@ -395,8 +395,8 @@ def _run_trial(hyperparameters, output, ask):
 
 
 SPLITS = {
-    "zero2": {"deepspeed": str(CONFIGS / "zero2.json")},
-    "zero3": {"deepspeed": str(CONFIGS / "zero3.json")},
+    "zero2": ZERO2,
+    "zero3": ZERO3,
     "fsdp2": {"fsdp": True},
 }
 

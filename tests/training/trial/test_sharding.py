@@ -2,7 +2,6 @@
 
 import functools
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -27,8 +26,8 @@ from tests.support.plain import (
 )
 from tests.support.runs import on_ranks, run_experiment
 from tests.support.scoring import examples_of
+from tests.support.trained import CONFIGS
 
-CONFIGS = Path(__file__).parents[3] / "deepspeed_configs"
 ZERO = {file.stem: {"deepspeed": str(file)} for file in sorted(CONFIGS.glob("*.json"))}
 SPLITS = {
     "ddp": {},

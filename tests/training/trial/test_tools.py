@@ -2,7 +2,6 @@
 
 import runpy
 import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -31,8 +30,8 @@ from tests.support.plain import (
 )
 from tests.support.runs import run_experiment
 from tests.support.tools import noted, save_calling_model, write_code
+from tests.support.trained import ZERO3
 
-ZERO3 = {"deepspeed": str(Path(__file__).parents[3] / "deepspeed_configs/zero3.json")}
 ANSWERS, TURNS, TOKENS = 4, 3, 1200
 
 
