@@ -27,6 +27,7 @@ from tests.support.plain import (
     assert_same_update,
     logged,
     open_plainly,
+    rewind,
     settings,
     train,
     train_here,
@@ -413,6 +414,23 @@ def test_on_two_ranks_one_talks_to_the_server(given, model, tmp_path, kind, spli
         if not bf16:
             alone = run(given, server, kind, {"max_steps": 2})
             assert_same_update(open_plainly(trial.model), open_plainly(alone.model), open_plainly(model))
+
+
+@SLOW
+@pytest.mark.parametrize("split", [ZERO3, {"parallelism_config": {"pp_size": 2}}], ids=["zero3", "pp2"])
+def test_a_split_trial_resumes_only_on_a_server_with_its_starting_model(given, server, tmp_path, split):
+    def attempt():
+        args = split | {"max_steps": 2, "logging_steps": 1, "per_device_train_batch_size": 1}
+        args |= {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 9}
+        return train(tmp_path / "run", "grpo", given, args, 2, **on_policy(given, server))
+
+    rewind(attempt(), 1)
+    server.restart(save_tiny_model(tmp_path / "other", tokenizer_name=None, seed=1))
+    with pytest.raises(DetalignError, match="another model than"):
+        attempt()
+    assert server.label == "default"
+    server.restart()
+    assert logged(attempt(), "training")[1]["server_gap"] < 1e-5
 
 
 @SLOW
