@@ -89,7 +89,7 @@ class RolloutMaker:
     ) -> JudgedBatch:
         """`progress` is None for held-out prompts."""
         asked, answers = [own[0].prompt for own in lists], [[one.completion for one in own] for own in lists]
-        scored = judge_lists(self.judge, lists, progress) if self.judge else Scored([None] * sum(map(len, lists)))
+        scored = self._score(lists, progress)
         scores = iter(scored.scores)
         sampled = [
             _group(prompt, own, scores) for prompt, own in zip(map(prompts.__getitem__, indices), answers, strict=True)
@@ -101,6 +101,9 @@ class RolloutMaker:
             own = [rollout.score for rollout in group.rollouts]
             groups.append(JudgedGroup(indices[at], asked[at], answers[at], own, examples, rewards_tie))
         return JudgedBatch(groups, scored, metrics)
+
+    def _score(self, lists: list[list[Response]], progress: TrainingProgress | None) -> Scored:
+        return judge_lists(self.judge, lists, progress) if self.judge else Scored([None] * sum(map(len, lists)))
 
     def _with_stats(self, groups: list[RolloutGroup]) -> tuple[list[RolloutGroup], dict[str, float]]:
         if not (objective := self.method.rollout_objective):
