@@ -14,7 +14,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 REQUIRED = {
     canonicalize_name(one.name): one.specifier
-    for one in map(Requirement, PROJECT["dependencies"] + EXTRAS["images"] + EXTRAS["tasks"])
+    for one in map(Requirement, PROJECT["dependencies"] + EXTRAS["images"] + EXTRAS["slurm"] + EXTRAS["tasks"])
 }
 PINNED = dict(re.findall(r"^([\w-]+)==([\w.]+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
 

@@ -22,3 +22,7 @@ def test_credentials_are_masked_and_settings_that_only_sound_alike_are_not():
 def test_a_credential_in_the_environment_is_masked(monkeypatch):
     monkeypatch.setenv("DET_USER_TOKEN", "v2.public.abcdefgh")
     assert redact_text("401 for v2.public.abcdefgh") == f"401 for {MASK}"
+
+
+def test_a_credential_inside_another_setting_s_value_is_masked():
+    assert redact("--export=ALL,A=1,HF_TOKEN=abcdefgh12345678") == f"--export=ALL,A=1,HF_TOKEN={MASK}"

@@ -1,4 +1,4 @@
-"""Running an experiment on this machine, and reading a run's folder."""
+"""Running an experiment, and reading a run's folder."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from detalign.api.arguments import PathLike, as_plain, at_least
+from detalign.common.errors import InputError
 from detalign.common.terminal import warn
 from detalign.config.answer_metrics import flags_of
 from detalign.config.yaml_file import apply_overrides
@@ -86,21 +87,36 @@ def run(
     concurrent: int | None = None,
     extend: bool = False,
     trials: Sequence[int] = (),
+    slurm: bool = False,
+    wait: bool = True,
 ) -> Run:
     """Runs an experiment file, or a dict of the same shape, as `detalign run` does. The same call again resumes it.
 
     `config` changes dotted keys: `{"hyperparameters.dpo_beta": 0.05}`, or `["hyperparameters.dpo_beta=0.05"]`.
     `extend` builds on the run in `output`, with more trials or more steps. `trials` are those that get more steps.
+    `slurm` submits the trials to Slurm, and then `wait=False` returns at once. Under torchrun, every rank calls this.
     """
     from detalign.api.local.paths import check_local_paths
     from detalign.api.local.runner import run_here
+    from detalign.api.nodes.torchrun import is_under_torchrun, run_as_rank
+    from detalign.api.slurm.submit import run_on_slurm
 
     at_least(1, concurrent=concurrent)
+    if not (wait or slurm):
+        raise InputError("Only a run on Slurm can go on by itself. Add `--slurm`, or remove `--no-wait`.")
+    if is_under_torchrun() and (slurm or concurrent):
+        raise InputError("torchrun has started the ranks of one trial, so `--slurm` and `--concurrent` cannot apply.")
     loaded = load_checked(experiment, config, trains_longer=bool(trials))
     folder = RunFolder(Path(output or Path("runs", re.sub(r"[^\w.-]+|^\.+", "-", loaded.name)[:100])).expanduser())
+    if is_under_torchrun():
+        run_as_rank(loaded, folder, extend, trials)
+        return open_run(folder.path)
     if not folder.experiment_file.exists():  # a run that has finished no longer needs its inputs
         check_local_paths(loaded)
-    run_here(loaded, folder, concurrent, extend, trials)
+    if slurm:
+        run_on_slurm(loaded, folder, concurrent, extend, trials, wait)
+    else:
+        run_here(loaded, folder, concurrent, extend, trials)
     return open_run(folder.path)
 
 

@@ -1,12 +1,13 @@
 """`detalign run`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from detalign.cli.options import NOT_SHIPPED, ExperimentFile, Overrides, RequireShip
-from detalign.common.errors import Interrupted
+from detalign.common.errors import InputError, Interrupted
 from detalign.common.terminal import notice
 
 
@@ -24,16 +25,34 @@ def run(
     trial: Annotated[
         list[int] | None, typer.Option(metavar="N", min=1, help="Train this trial of the run in DIR for longer.")
     ] = None,
+    slurm: Annotated[
+        bool, typer.Option("--slurm", help="Submit each trial to Slurm as a job, and follow them.")
+    ] = False,
+    no_wait: Annotated[bool, typer.Option("--no-wait", help="With --slurm, show the jobs' state and return.")] = False,
     require_ship: RequireShip = False,
 ) -> None:
-    """Run an experiment on this machine, searches included. The same command again resumes it."""
+    """Run an experiment on this machine or on Slurm, searches included. The same command again resumes it."""
+    from detalign.api.nodes.torchrun import is_under_torchrun
     from detalign.api.runs import run
 
+    if require_ship and no_wait:
+        raise InputError("`--require-ship` needs the run's result. Remove `--no-wait`.")
     try:
-        done = run(file, output, config, concurrent=concurrent, extend=extend, trials=trial or ())
+        done = run(
+            file,
+            output,
+            config,
+            concurrent=concurrent,
+            extend=extend,
+            trials=trial or (),
+            slurm=slurm,
+            wait=not no_wait,
+        )
     except Interrupted as stop:
         notice(str(stop))
         raise typer.Exit(128 + stop.signal) from None
+    if no_wait or (os.environ.get("RANK", "0") != "0" and is_under_torchrun()):
+        return
     done.show()
     if require_ship and not done.ship:
         raise typer.Exit(NOT_SHIPPED)

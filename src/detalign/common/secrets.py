@@ -88,10 +88,14 @@ def _is_named_a_secret(value: Any, name: str) -> bool:
 
 def _secrets_named_in(text: str) -> Iterator[re.Match[str]]:
     for pattern in _NAMED_IN_TEXT:
-        for match in pattern.finditer(text):
-            name, is_query = match["name"], pattern is _NAMED_IN_TEXT[0]
+        position, is_query = 0, pattern is _NAMED_IN_TEXT[0]
+        while match := pattern.search(text, position):
+            name = match["name"]
             if _is_named_a_secret(match["value"], name) or (is_query and _SECRET_IN_QUERY.fullmatch(name)):
+                position = match.end()
                 yield match
+            else:
+                position = match.start("value")  # it may hold one, as `--export=ALL,HF_TOKEN=...` does
 
 
 def credentials_in(value: Any, name: str = "", place: str = "") -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +17,8 @@ LENGTH = ("max_steps", "num_train_epochs")
 _ACCUMULATION = "gradient_accumulation_steps"
 _SEARCHER = ("name", "max_trials", "max_concurrent_trials")
 _WITHOUT_EFFECT = ("name", "description", "labels")
+_WHERE_IT_RUNS = re.compile(r"slurm(\..*)?|resources\.resource_pool")
+"""A run may resume in another partition, or with more time."""
 
 
 def at_recorded_length(wanted: Experiment, recorded: Experiment) -> tuple[Experiment, Point]:
@@ -53,7 +56,8 @@ def on_slots_of(wanted: Experiment, recorded: Experiment, starts_trials: bool) -
 
 def changed_keys(recorded: Experiment, wanted: Experiment) -> list[str]:
     before, now = (flatten(redact(one.raw)) for one in (recorded, wanted))
-    return sorted(key for key in before.keys() | now.keys() if before.get(key, ...) != now.get(key, ...))
+    changed = (key for key in before.keys() | now.keys() if before.get(key, ...) != now.get(key, ...))
+    return sorted(key for key in changed if not _WHERE_IT_RUNS.fullmatch(key))
 
 
 def refused_keys(recorded: Experiment, wanted: Experiment) -> list[str]:

@@ -20,6 +20,7 @@ from typing import Any
 
 import psutil
 
+from detalign.common.environment import environment_for_python
 from detalign.common.errors import DetalignError
 
 Ask = Callable[..., Any]
@@ -176,18 +177,10 @@ def _without_main_module() -> Iterator[None]:
 
 
 def start_fork_server() -> None:
-    """Starts the process from which ranks are forked, unless it runs already.
-
-    It imports from where this process does: a `datasets.py` in the working folder must not shadow the library.
-    """
-    before = dict(os.environ)
-    os.environ.update(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(sys.path))
-    try:
+    """Starts the process from which ranks are forked, unless it runs already."""
+    with environment_for_python(os.environ):
         forkserver.set_forkserver_preload(["detalign.api.local.warm"])
         forkserver.ensure_running()
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
 
 
 def _death(rank: int, status: int) -> DetalignError:
@@ -226,7 +219,8 @@ def _die_with_the_launcher() -> None:
     _kill_tree(os.getpid())
 
 
-def _restore_sigterm() -> None:
+def restore_sigterm() -> None:
+    """For a rank's forked workers. Their pool ends them with SIGTERM, which a rank holds back or handles."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
@@ -256,8 +250,7 @@ def _rank_main(
 
         multiprocessing.set_start_method(None, force=True)  # workers of this rank start as in any other program
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and is the launcher's to act on
-        # A pool of forked workers is ended with SIGTERM, which is held back here until `work` handles it.
-        os.register_at_fork(after_in_child=_restore_sigterm)
+        os.register_at_fork(after_in_child=restore_sigterm)
         threads = os.environ.setdefault("OMP_NUM_THREADS", str(max(_cores() // sharers, 1)))
         torch.set_num_threads(int(threads.partition(",")[0]))
         work(ask)

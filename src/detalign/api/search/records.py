@@ -125,6 +125,13 @@ class Records:
                 self._study.end(number, summary["state"], value)
         shutil.rmtree(trial.scratch, ignore_errors=True)
 
+    def fail_once(self, number: int, error: DetalignError) -> bool:
+        """False if the trial's end is on record already."""
+        with self.lock:
+            if is_open := self.folder.trial(number).is_open():
+                self.end(number, error)
+            return is_open
+
     def summarize(self, *numbers: int) -> dict[int, dict[str, Any]]:
         """Renews these trials in the summary, and returns all of its trials."""
         with self.lock:

@@ -18,6 +18,7 @@ from detalign.runtime.outages import explaining_a_full_disk
 from detalign.runtime.storage import formats
 from detalign.runtime.storage.output import holding, signature
 from detalign.runtime.storage.run_folder import RunFolder, TrialFolder
+from detalign.runtime.storage.submission import check_not_submitted
 
 
 @contextmanager
@@ -31,6 +32,7 @@ def claim(
     with holding(folder.path, make_folder=True), explaining_a_full_disk():
         if not folder.identity_file.exists() and any(path.name[0] != "." for path in folder.path.iterdir()):
             raise InputError(f"{folder.path} is not empty, and holds no detalign run. Choose another `--output`.")
+        check_not_submitted(folder)
         with _undoing_a_failure(folder) if extend else nullcontext():
             yield _settle(folder, wanted, extend, longer)
 

@@ -121,6 +121,8 @@ def _answer_progress(stored: Content) -> Content:
 
 RUN = Format(1, _run)
 """A run's run.json, plan.json and summary.json, and each trial's status.json."""
+SUBMISSION = Format(1, if_damaged="Remove it once the run has no jobs on Slurm.")
+"""A run's slurm/submission.json."""
 OUTCOME = Format(1)
 """How a trial on a cluster ended, in its metadata."""
 

@@ -95,6 +95,10 @@ class TrialFolder:
     def is_finished(self) -> bool:
         return self.read_status()["state"] in ("completed", "stopped")
 
+    def is_open(self) -> bool:
+        """Whether it has neither finished nor failed."""
+        return self.read_status()["state"] == "interrupted"
+
     def summary(self, hparams: dict[str, Any]) -> dict[str, Any]:
         status, rows, facts = self.read_status(), self.read_metrics(), self.read_facts()
         metrics = metrics_at(rows, status.get("model_step", math.inf))
@@ -128,6 +132,7 @@ class RunFolder:
         self.summary_file = self.path / "summary.json"
         self.report = self.path / "report.html"
         self.study = self.path / "search.db"
+        self.submission_file = self.path / "slurm" / "submission.json"
 
     @property
     def id(self) -> str:

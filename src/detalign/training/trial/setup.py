@@ -84,14 +84,20 @@ class Setup:
         return redact(self.hp.model_dump(mode="json") | resolved)
 
 
-def join(hp: Method) -> tuple[Settings, Placement]:
-    """Resolves the settings for this machine, and joins the other ranks."""
+def join_group(hp: Method) -> tuple[Settings, torch.device]:
+    """Resolves the settings for this machine, and joins the other ranks unless that is done."""
     device = local_device(hp.training_args.get("use_cpu", False))
     settings = checked_settings(hp, int(os.environ.get("WORLD_SIZE", "1")), hardware_of(device))
     backend = settings.torch_compile_backend or "inductor"
     check_compilers(device, backend if settings.torch_compile else None, settings.deepspeed)
     split = settings.parallelism
     join_ranks(device, settings.deepspeed is not None or split.sp > 1, settings.ddp_timeout, split.sharding == "fsdp2")
+    return settings, device
+
+
+def join(hp: Method) -> tuple[Settings, Placement]:
+    settings, device = join_group(hp)
+    split = settings.parallelism
     if settings.dtype == "float32" and (hp.training_args.get("fp16") or hp.model_kwargs.dtype == "float16"):
         warn("DeepSpeed has no fp16 on the CPU, so this run computes in fp32.")
     dtypes = getattr(torch, settings.dtype), getattr(torch, settings.weights_dtype)

@@ -1,0 +1,1 @@
+"""One trial on ranks that torchrun or Slurm has started, on any number of nodes."""

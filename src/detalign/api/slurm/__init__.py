@@ -1,0 +1,1 @@
+"""Running an experiment on Slurm, with one job for each trial."""
