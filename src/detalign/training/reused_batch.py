@@ -33,13 +33,12 @@ class ReusedBatch:
         self.examples = [example for group in groups for example in group.examples]
         self._indices = [group.index for group in groups for _ in group.examples]
 
-    def take_old_logps(self, logps: list[ExampleScores]) -> dict[str, float]:
+    def take_old_logps(self, logps: list[ExampleScores]) -> None:
         """Those of the first update, which saves the forward pass that would compute them beforehand."""
         self.examples = [
             replace(example, answers=tuple(map(_with_old_logps, example.answers, own)))
             for example, own in zip(self.examples, logps, strict=True)
         ]
-        return {}
 
     def save(self, folder: Path, is_result: bool) -> None:
         if not (self.state.step % self.updates and ranks.is_rank_zero()):

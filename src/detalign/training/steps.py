@@ -27,8 +27,8 @@ class Step:
     """A JSON value with which the source continues after this step."""
     metrics: dict[str, float] = field(default_factory=dict)
     """Logged with the update's own. `seconds` is the time that making the step took."""
-    on_logps: Callable[[list[ExampleScores]], dict[str, float]] | None = None
-    """Gets the policy's log-probs of each example before the weights change, on every rank. It returns more metrics."""
+    on_logps: Callable[[list[ExampleScores]], None] | None = None
+    """Gets the policy's log-probs of each example before the weights change, on every rank."""
 
 
 class StepFailed(DetalignError):

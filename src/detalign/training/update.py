@@ -49,10 +49,9 @@ class Updater:
         torch.manual_seed(hash((self.settings.seed, number - 1, own)))
         with expecting_gradients(self.engine.policy) if number == 1 else contextlib.nullcontext():
             results = self._accumulate_gradients(step, self.first_runner if number == 1 else self.runner)
-        of_the_source = {}
         if step.on_logps:
             logps = self.runner.logps_by_index(results)
-            of_the_source = step.on_logps([logps[index] for index in step.indices])
+            step.on_logps([logps[index] for index in step.indices])
         grad_norm = self.engine.step()
         if (every := self.settings.torch_empty_cache_steps) and number % every == 0:
             torch.cuda.empty_cache()
@@ -67,7 +66,7 @@ class Updater:
         if math.isfinite(norm) and grad_norm is not None:
             found["grad_norm"] = norm
         useful, computed = np.sum([pair for _, pairs in parts for pair in pairs], axis=0).tolist()
-        return found | of_the_source | {"useful": useful, "computed": computed}
+        return found | {"useful": useful, "computed": computed}
 
     def _accumulate_gradients(self, step: Step, runner: MicroBatchRunner) -> list[MicroBatchResult]:
         self.engine.model.train()
