@@ -5,6 +5,7 @@ import time
 import pytest
 
 from detalign.common.errors import InputError, Preempted
+from detalign.common.files import hash_file
 from detalign.runtime.storage.cache import INDEX, Entry, list_entries, noticing_preemption
 from detalign.runtime.storage.shared import computed_once
 
@@ -128,3 +129,13 @@ def test_a_cache_that_cannot_be_written_is_bad_input(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match="cache_dir"):
         Entry(tmp_path / "file", "data", KEY).get_or_build(write_values)
+
+
+def test_a_file_that_its_readers_verify_is_hashed_again_only_once_it_is_written_to(tmp_path, monkeypatch):
+    entry, hashed = Entry(tmp_path, "data", "a" * 32, checked_as_read="images"), []
+    entry.get_or_build(lambda folder: {"bytes": (folder / "images").write_bytes(bytes(2**24))})
+    for module in ("cache", "hashes"):
+        monkeypatch.setattr(f"detalign.runtime.storage.{module}.hash_file", lambda p: hashed.append(p) or hash_file(p))
+    assert entry.is_complete() and entry.is_complete() and len(hashed) == 1
+    (entry.path / "images").write_bytes(b"\1" * 2**24)
+    assert not entry.is_complete()

@@ -62,7 +62,8 @@ class Store:
 
         # Only an entry knows whether the rows have images, and which. If those differ now, it leads to another entry.
         while True:
-            stored = StoredExamples(part, Entry(self._root, "data", key[:32]).get_or_build(build), processor)
+            entry = Entry(self._root, "data", key[:32], checked_as_read=f"{SOURCES}.bin")
+            stored = StoredExamples(part, entry.get_or_build(build), processor)
             if built or not stored.images_read_by:
                 return stored
             if stored.images_read_by != images_read_by():

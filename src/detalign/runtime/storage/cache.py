@@ -19,6 +19,7 @@ import filelock
 from detalign.common.errors import DetalignError, InputError, Preempted
 from detalign.common.files import hash_file, read_json, write_json
 from detalign.common.terminal import notice
+from detalign.runtime.storage.hashes import remembered_hash
 
 FORMAT = 1
 INDEX = "entry.json"
@@ -54,9 +55,10 @@ def diverting(root: Path, *kinds: Kind) -> Iterator[None]:
 
 
 class Entry:
-    def __init__(self, root: Path, kind: Kind, key: str) -> None:
+    def __init__(self, root: Path, kind: Kind, key: str, checked_as_read: str | None = None) -> None:
+        """`checked_as_read` names a file whose readers verify it. That is hashed again only once it is written to."""
         root = _diverted.get(kind, root)
-        self.root, self.kind, self.key = root, kind, key
+        self.root, self.kind, self.key, self._checked_as_read = root, kind, key, checked_as_read
         self.path = root / kind / key
         self.partial = root / kind / f"{key}.partial"
         """The builder's work folder. It exists once the lock is taken, and survives a kill."""
@@ -80,13 +82,16 @@ class Entry:
                 f"A newer detalign wrote the cache entry {self.path}. Upgrade detalign, or set another `cache_dir`."
             )
         try:
-            if _hashes(self.path) != index["files"]:
+            if _hashes(self.path, self._hash) != index["files"]:
                 return False
         except OSError:
             return False
         with contextlib.suppress(OSError):  # a cache may be mounted read-only
             (self.path / INDEX).touch()
         return True
+
+    def _hash(self, path: Path) -> str:
+        return remembered_hash(self.root, path) if path.name == self._checked_as_read else hash_file(path)
 
     def claim(self) -> bool:
         """False if the entry is complete. Else the caller is its builder, and must `unlock` it. Waits for any other."""
@@ -131,7 +136,7 @@ class Entry:
 
     def commit(self, description: dict[str, Any]) -> None:
         """Turns the work folder into the entry. `description` is what `detalign cache list` shows."""
-        index = {"format": FORMAT, "description": description, "files": _hashes(self.partial)}
+        index = {"format": FORMAT, "description": description, "files": _hashes(self.partial, hash_file)}
         write_json(self.partial / INDEX, index)
         shutil.rmtree(self.path, ignore_errors=True)
         self.partial.rename(self.path)
@@ -162,9 +167,9 @@ class Entry:
         return True
 
 
-def _hashes(folder: Path) -> dict[str, str]:
+def _hashes(folder: Path, hash_of: Callable[[Path], str]) -> dict[str, str]:
     files = (path for path in folder.rglob("*") if path.is_file() and path != folder / INDEX)
-    return {path.relative_to(folder).as_posix(): hash_file(path) for path in files}
+    return {path.relative_to(folder).as_posix(): hash_of(path) for path in files}
 
 
 @dataclass(frozen=True)
