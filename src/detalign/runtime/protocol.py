@@ -50,7 +50,7 @@ class Runtime(Protocol):
 
     @property
     def scratch(self) -> Path:
-        """An empty folder for this attempt, shared by the ranks of a node. Checkpoints are written here first."""
+        """An empty folder for this attempt, shared by at least a node's ranks. Checkpoints are written here first."""
 
     def report(self, group: Group, step: int, metrics: Mapping[str, float]) -> None:
         """Records rank 0's metrics. A step that is replayed after a restart stays recorded once."""

@@ -85,6 +85,11 @@ def to_rank_zero(value: T) -> list[T]:
     return values
 
 
+def first_rank_of_node() -> int:
+    """Names a folder that one rank fills for its node, whether or not nodes share a disk. All ranks must call it."""
+    return max(first for first in gather(rank() * is_local_rank_zero()) if first <= rank())
+
+
 def barrier() -> None:
     gather(None)
 

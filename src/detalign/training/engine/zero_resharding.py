@@ -30,8 +30,7 @@ def plain_path(folder: Path) -> Iterator[str]:
 
 def load_resharded(engine: Any, checkpoint: Path, scratch: Path, strict: bool) -> None:
     """Each node converts the checkpoint for itself, since nodes may share no disk. All ranks must call it."""
-    nodes_first = max(rank for rank in ranks.gather(ranks.rank() * ranks.is_local_rank_zero()) if rank <= ranks.rank())
-    folder = scratch / f"resharded-{nodes_first}"
+    folder = scratch / f"resharded-{ranks.first_rank_of_node()}"
     notice("Converting the ZeRO checkpoint for this number of ranks.")
     try:
         ranks.together(lambda: _convert(checkpoint, folder) if ranks.is_local_rank_zero() else None)

@@ -25,7 +25,7 @@ def named_checkpoint(name: str | None, scratch: Path) -> Iterator[Path | None]:
         from detalign.runtime.determined import cluster
 
         uuid = ranks.on_rank_zero(lambda: cluster.latest_checkpoint(name))
-        folder = scratch / uuid
+        folder = scratch / f"{uuid}-{ranks.first_rank_of_node()}"
     else:
         trial = TrialFolder(Path(name).expanduser())
         folder = trial.checkpoint(steps[-1]) if (steps := trial.checkpoint_steps()) else trial.path
