@@ -29,12 +29,24 @@ def run(
         bool, typer.Option("--slurm", help="Submit each trial to Slurm as a job, and follow them.")
     ] = False,
     no_wait: Annotated[bool, typer.Option("--no-wait", help="With --slurm, show the jobs' state and return.")] = False,
+    estimate: Annotated[
+        bool, typer.Option("--estimate", help="Only time a few steps, and print what the whole run would take.")
+    ] = False,
     require_ship: RequireShip = False,
 ) -> None:
     """Run an experiment on this machine or on Slurm, searches included. The same command again resumes it."""
     from detalign.api.nodes.torchrun import is_under_torchrun
     from detalign.api.runs import run
 
+    if estimate:
+        from detalign.api.estimate.run import estimate as estimated
+
+        if extend or trial or require_ship:
+            raise InputError("`--estimate` is for a whole new run. Remove `--extend`, `--trial` and `--require-ship`.")
+        if is_under_torchrun():
+            raise InputError("`--estimate` starts its own ranks. Run it without torchrun.")
+        estimated(file, config, concurrent=concurrent, output=output).show()
+        return
     if require_ship and no_wait:
         raise InputError("`--require-ship` needs the run's result. Remove `--no-wait`.")
     try:

@@ -52,10 +52,13 @@ def run_job(submission: Submission, number: int, working_folder: Path, mark_of_c
                 _check_node(records, hp.cache, working_folder, mark_of_cache)
                 attempt.join(records.experiment, folder, hp)
                 attempt.train(records, number)
-        finally:
-            if requeuer and trial.is_open():
+        except Exception:
+            if requeuer and attempt.signal and trial.is_open():
                 requeuer.requeue()
-        if requeuer and trial.is_finished():  # each trial renews it, since none can know that it is the last
+            raise
+        if requeuer and trial.is_open():
+            requeuer.requeue()
+        elif requeuer:  # each trial renews the report, since none can know that it is the last
             records.write_report(submission.extends)
 
 
