@@ -12,7 +12,7 @@ from tests.support.manual import PAGES, RELEASED, ROOT, blocks, commands
 from tests.support.runs import write_experiment
 from tests.support.trained import ckpt, detalign
 
-SECTIONS = {"hyperparameters", "searcher", "resources", "environment", "bind_mounts", "checkpoint_storage"}
+SECTIONS = {"hyperparameters", "searcher", "resources", "environment", "bind_mounts", "checkpoint_storage", "slurm"}
 SOURCE = ("src", "checkpoints_util", "experiments", "benchmarks", "tests", "Dockerfile", "startup-hook.sh")
 
 
