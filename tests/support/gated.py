@@ -20,6 +20,7 @@ def sigmoid(chosen, rejected, settings):
         (held := pathlib.Path("held")).write_text(str(os.getpid()))
         while held.exists():
             time.sleep(0.05)
+    pathlib.Path(f"rank{os.environ['RANK']}.pid").write_text(str(os.getpid()))
     if os.environ["RANK"] == os.environ.get("CRASHING_RANK"):
         raise SystemError("on purpose")
     return -torch.nn.functional.logsigmoid(settings.dpo_beta * (chosen.logratio - rejected.logratio))

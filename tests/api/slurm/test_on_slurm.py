@@ -204,3 +204,15 @@ def test_a_job_that_is_killed_outright_is_recorded_as_failed(slurm, project):
         shown = follower.communicate(timeout=120)[1]
     assert follower.returncode == 1 and "Error: Its job ended as FAILED" in shown and "Killed" in shown
     assert json.loads((project.folder / "run/summary.json").read_text())["trials"][0]["state"] == "failed"
+
+
+def test_a_job_whose_second_rank_is_killed_fails_and_is_not_requeued(slurm, project):
+    write_experiment("run.yaml", project.hyperparameters(), slots=2, slurm=TWO_NODES)
+    project.hold()
+    submit(slurm, "--no-wait")
+    project.wait_until_held()
+    os.kill(int(wait_until((project.folder / "rank1.pid").read_text)), signal.SIGKILL)
+    time.sleep(3)  # for the SIGTERM that rank 0 then gets
+    project.release(for_good=True)
+    wait_until(lambda: slurm.queue() in ([], ["PENDING"]))
+    assert not slurm.queue()

@@ -54,10 +54,10 @@ def run_job(submission: Submission, number: int, working_folder: Path, mark_of_c
                 attempt.train(records, number)
         except Exception:
             if requeuer and attempt.signal and trial.is_open():
-                requeuer.requeue()
+                requeuer.requeue_if_due()
             raise
         if requeuer and trial.is_open():
-            requeuer.requeue()
+            requeuer.requeue_if_due()
         elif requeuer:  # each trial renews the report, since none can know that it is the last
             records.write_report(submission.extends)
 

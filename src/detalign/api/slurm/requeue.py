@@ -34,6 +34,7 @@ class Requeuer:
         self._first_step = str(max(trial.checkpoint_steps(), default=0))
         self._timeouts = submission.files / f"trial-{trial.path.name}.timeouts"
         """The step from which each attempt began that ran out of time."""
+        self._is_time_up = False
         self._requeued = threading.Event()
 
     def start(self) -> None:
@@ -45,10 +46,11 @@ class Requeuer:
             )
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def requeue(self) -> None:
-        """Unless somebody has cancelled the job."""
+    def requeue_if_due(self) -> None:
+        """Only at the time limit or a preemption. SIGTERM also comes from `scancel`, and when another rank has died."""
         job = self._job()
-        if not self._requeued.is_set() and (job.state == "RUNNING" or job.was_preempted or job.reason == "TimeLimit"):
+        ran_out_of_time = (self._is_time_up and job.state == "RUNNING") or job.reason == "TimeLimit"
+        if not self._requeued.is_set() and (ran_out_of_time or job.was_preempted):
             self._requeued.set()
             notice("The job goes back into the queue, and the trial will resume from its last checkpoint.")
             try:
@@ -69,8 +71,8 @@ class Requeuer:
         # If the step or the save takes too long, Slurm kills the job. The next attempt starts from the last checkpoint.
         while not self._requeued.is_set():
             with contextlib.suppress(UnavailableError):
-                if self._job().state != "RUNNING":
-                    self.requeue()
+                if self._job().state == "COMPLETING":
+                    self.requeue_if_due()
             time.sleep(_SECONDS_ONCE_STOPPING)
 
     def _stop_if_time_is_up(self) -> float:
@@ -86,5 +88,6 @@ class Requeuer:
             notice("The job's time is nearly up, so the trial saves after this step.")
             with self._timeouts.open("a") as file:
                 print(self._first_step, file=file)
+            self._is_time_up = True
             self._attempt.interrupt(signal.SIGTERM)
         return min(job.seconds_left - margin, margin / 2)
