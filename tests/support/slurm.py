@@ -35,6 +35,7 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
+SlurmctldParameters=preempt_send_user_signal
 ReturnToService=2
 GresTypes=gpu
 NodeName=node1 NodeAddr=127.0.0.11 Port=6821 CPUs=2 Gres=gpu:a100:2

@@ -58,10 +58,10 @@ class JobRequest:
             "cpus_per_task": self.cpus_per_rank,
             "partition": self.partition,
             "time": None,
-            "signal_delay_s": 0,
             "wckey": None,
             "stderr_to_stdout": True,
-            "additional_parameters": {"requeue": True, "export": "ALL"},
+            # Some clusters preempt a job with its own `--signal`. With `@0` it is sent at no other time.
+            "additional_parameters": {"requeue": True, "export": "ALL", "signal": "TERM@0"},
             "setup": [
                 f"#SBATCH {shlex.join(self.arguments)}",
                 # Slurm 22.05 and 23.02 do not hand this on to srun.
