@@ -64,8 +64,8 @@ def address_of_first(node_list: str) -> str:
 
 @dataclass(frozen=True)
 class SlurmJob:
-    index: int
-    """In its array. 0 for a job on its own."""
+    index: int | None
+    """In its array. None for a job on its own, and for what is left of an array whose waiting jobs were cancelled."""
     state: str
     nodes: str
     was_preempted: bool
@@ -85,7 +85,7 @@ def jobs(selection: str) -> list[SlurmJob]:
     found = []
     for line in call("squeue", "--all", "--noheader", "--array", "--states=all", selection, columns):
         index, state, where, preempted, left, allowed, reason = line.split("|", len(_FIELDS) - 1)
-        number = int(index) if index.isdecimal() else 0
+        number = int(index) if index.isdecimal() else None
         found.append(SlurmJob(number, state, where, preempted != "N/A", _seconds(left), _seconds(allowed), reason))
     return found
 

@@ -11,6 +11,7 @@ import optuna
 import pytest
 
 from detalign.runtime.storage.run_folder import RunFolder
+from detalign.runtime.storage.submission import Submission
 from tests.support.gated import ZERO3, Project
 from tests.support.plain import assert_same_run, assert_same_update, open_plainly, train_plainly
 from tests.support.runs import run_experiment, write_experiment
@@ -216,3 +217,13 @@ def test_a_job_whose_second_rank_is_killed_fails_and_is_not_requeued(slurm, proj
     project.release(for_good=True)
     wait_until(lambda: slurm.queue() in ([], ["PENDING"]))
     assert not slurm.queue()
+
+
+def test_cancelling_the_waiting_jobs_of_an_array_does_not_hide_the_first_one(slurm, tmp_path, monkeypatch):
+    monkeypatch.setattr("detalign.runtime.slurm.call", lambda *command: slurm(*command).splitlines())
+    options = ["--job-name=array", "--array=0-2", "--hold", "--partition=spare", "--output=/dev/null"]
+    array = slurm("sbatch", "--parsable", *options, "--wrap=true")
+    slurm("scontrol", "update", f"JobId={array}_0", "Partition=main")  # which squeue lists first
+    for index in (1, 2):
+        slurm("scancel", f"{array}_{index}")
+    assert Submission("array", str(tmp_path), "", [1, 2, 3], extends=False).is_in_queue()

@@ -44,7 +44,8 @@ class Submission:
 
     def jobs(self) -> dict[int, slurm.SlurmJob]:
         """By trial. Those that Slurm has forgotten are missing."""
-        return {self.trials[job.index]: job for job in slurm.jobs(f"--name={self.name}")}
+        found = slurm.jobs(f"--name={self.name}")
+        return {self.trials[job.index or 0]: job for job in found if job.index is not None or len(self.trials) == 1}
 
     def is_in_queue(self) -> bool:
         return not all(job.has_ended for job in self.jobs().values())
