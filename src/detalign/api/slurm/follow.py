@@ -21,6 +21,7 @@ _LINES_OF_A_LOG = 8
 class Follower:
     def __init__(self, records: Records, submission: Submission) -> None:
         self.errors: dict[int, DetalignError] = {}
+        """Of the trials that stand as failed. After a node's failure, Slurm starts such a trial again."""
         self._records = records
         self._folder = records.folder
         self._submission = submission
@@ -71,7 +72,11 @@ class Follower:
         self.note_lost_jobs(jobs)
         for number in self._submission.trials:
             job = jobs.get(number)
-            state = "ended" if not self._is_open(number) else job.state if job else "ended"
+            state = job.state if job and self._is_open(number) else "ended"
+            if error := self._folder.trial(number).read_error():
+                self.errors[number] = error
+            else:
+                self.errors.pop(number, None)
             if state != self._told.get(number):
                 self._told[number] = state
                 self._tell(number, job, state)
@@ -86,8 +91,6 @@ class Follower:
 
     def _tell(self, number: int, job: SlurmJob | None, state: str) -> None:
         trial = self._folder.trial(number)
-        if error := trial.read_error():
-            self.errors[number] = error
         if state == "ended" and self._records.total > 1:
             self._records.tell_ending(number, self.errors)
         elif job and state == "RUNNING":

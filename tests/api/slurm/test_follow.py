@@ -1,0 +1,47 @@
+"""What the command that follows a run makes of its jobs' states, with made-up answers from `squeue`."""
+
+import subprocess
+
+import pytest
+
+import detalign
+from detalign.api.nodes.attempt import shared_records
+from detalign.api.slurm.follow import Follower
+from detalign.common.errors import DetalignError, UnavailableError
+from detalign.runtime import slurm
+from detalign.runtime.storage.run_folder import RunFolder
+from detalign.runtime.storage.submission import Submission
+from tests.support.runs import write_experiment
+from tests.support.scripted_trial import HYPERPARAMETERS, run_scripted
+
+
+@pytest.fixture
+def records(tmp_path):
+    """Of a finished run of one trial."""
+    run_scripted(write_experiment(tmp_path / "run.yaml", HYPERPARAMETERS, slots=1), tmp_path / "run")
+    folder = RunFolder(tmp_path / "run")
+    return shared_records(folder.read_experiment(), folder)
+
+
+@pytest.fixture
+def follow(records, monkeypatch):
+    def follow(states):
+        """Each look at the queue takes the next state."""
+        lines = (f"N/A|{state}|node1|N/A|1:00|9:00|None" for state in states)
+        monkeypatch.setattr(slurm, "call", lambda *_: [next(lines)])
+        monkeypatch.setattr("time.sleep", lambda _: None)
+        (submission := Submission("job", str(records.folder.path), "", [1], extends=False)).write()
+        (follower := Follower(records, submission)).follow()
+        return follower
+
+    return follow
+
+
+def test_a_failure_is_forgotten_once_slurm_has_restarted_the_job_and_it_has_finished(records, follow):
+    def states():
+        records.folder.trial(1).mark_failed(DetalignError("Connection closed by peer"))
+        yield "RUNNING"
+        records.folder.trial(1).update_status(state="completed", error=None)
+        yield "COMPLETED"
+
+    assert follow(states()).errors == {}
