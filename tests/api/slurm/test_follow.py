@@ -45,3 +45,11 @@ def test_a_failure_is_forgotten_once_slurm_has_restarted_the_job_and_it_has_fini
         yield "COMPLETED"
 
     assert follow(states()).errors == {}
+
+
+def test_a_trial_whose_job_was_killed_just_after_it_finished_can_win(records, follow):
+    records.folder.trial(1).mark_waiting()
+    records.summarize(1)
+    records.folder.trial(1).update_status(state="completed")
+    follow(["FAILED"])
+    assert detalign.open_run(records.folder.path).best.id == 1 and records.folder.report.exists()

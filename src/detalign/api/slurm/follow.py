@@ -52,6 +52,7 @@ class Follower:
                 if not all(job.has_ended for job in jobs.values()):
                     last_in_queue = time.monotonic()
                 elif not is_lagging or time.monotonic() - last_in_queue > _SECONDS_FOR_A_DISK:
+                    self._note_unrecorded_ends()
                     return
                 time.sleep(min(1 + (time.monotonic() - started) / 30, _MOST_SECONDS_BETWEEN_LOOKS))
         except KeyboardInterrupt:
@@ -116,6 +117,16 @@ class Follower:
             if is_lost and Submission.read(self._folder) == self._submission:  # else it has been submitted again
                 self._records.fail_once(number, self._cause(number, job))
                 self._records.write_report()
+
+    def _note_unrecorded_ends(self) -> None:
+        """A job that is killed just after its trial has finished has not said so in the summary, or named a winner."""
+        with self._records.lock:
+            recorded = {trial["id"]: trial["state"] for trial in self._folder.read_summary()["trials"]}
+            left_out = [n for n in self._submission.trials if recorded.get(n) == "interrupted" and not self._is_open(n)]
+            if left_out and Submission.read(self._folder) == self._submission:
+                for number in left_out:
+                    self._records.end(number)
+                self._records.write_report(self._submission.extends)
 
     def _cause(self, number: int, job: SlurmJob) -> DetalignError:
         index = f"_{job.index}" * (len(self._submission.trials) > 1)
