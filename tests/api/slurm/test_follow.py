@@ -1,5 +1,6 @@
 """What the command that follows a run makes of its jobs' states, with made-up answers from `squeue`."""
 
+import dataclasses
 import subprocess
 
 import pytest
@@ -53,3 +54,14 @@ def test_a_trial_whose_job_was_killed_just_after_it_finished_can_win(records, fo
     records.folder.trial(1).update_status(state="completed")
     follow(["FAILED"])
     assert detalign.open_run(records.folder.path).best.id == 1 and records.folder.report.exists()
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_a_lost_job_s_error_quotes_slurm_and_rank_zero(records, follow, slots):
+    records.experiment = dataclasses.replace(records.experiment, slots=slots)
+    records.folder.trial(1).mark_waiting()
+    records.folder.trial(1).log.write_text("Fatal Python error: Segmentation fault\n")
+    (logs := records.folder.path / "slurm" / "job").mkdir(parents=True)
+    (logs / "7_0_log.out").write_text("srun: error: Unable to create step\n")
+    error = str(follow(["FAILED"]).errors[1])
+    assert "Unable to create step" in error and "Segmentation fault" in error

@@ -81,7 +81,7 @@ class Follower:
             if state != self._told.get(number):
                 self._told[number] = state
                 self._tell(number, job, state)
-        pending = [job for job in jobs.values() if job.state == "PENDING"]
+        pending = [job for job in jobs.values() if job.state in ("PENDING", "REQUEUE_HOLD", "SPECIAL_EXIT")]
         reasons = ", ".join(sorted({job.reason for job in pending} - {"None"}))
         if (
             waiting := reasons and f"In the queue: {counted(len(pending), 'trial')} ({reasons})."
@@ -130,16 +130,18 @@ class Follower:
 
     def _cause(self, number: int, job: SlurmJob) -> DetalignError:
         index = f"_{job.index}" * (len(self._submission.trials) > 1)
-        logs = sorted(self._submission.files.glob(f"*{index}_*_log.out"))
+        logs = sorted(self._submission.files.glob(f"*{index}_*_log.out"))  # the first has Slurm's own messages
+        output = self._folder.trial(number).log
+        ends = "".join(f"\n{log} ends:\n{end}" for log in (*logs[:2], output) if (end := _end_of(log)))
         if len(logs) < self._records.experiment.slots:
             return InputError(
-                f"Its job wrote no log from some or all of {job.nodes}, which therefore cannot write to the run's "
-                f"folder {self._submission.folder}. Set `--output` to a folder on a disk that all nodes share."
+                f"Its job wrote no log from some or all of {job.nodes}. As a rule, such a node cannot write to the "
+                f"run's folder {self._submission.folder}. Set `--output` to a folder on a disk that all nodes share."
+                + ends
             )
         hint = " Raise `--mem` in `slurm.sbatch_args`." * (job.state == "OUT_OF_MEMORY")
-        logs_end = f"Its logs in {self._submission.files} end:\n" + "\n".join(map(_end_of, logs[:2]))
-        return DetalignError(f"Its job ended as {job.state} on {job.nodes}.{hint} {logs_end}")
+        return DetalignError(f"Its job ended as {job.state} on {job.nodes}.{hint}{ends}")
 
 
 def _end_of(log: Path) -> str:
-    return "\n".join(log.read_text(errors="replace").splitlines()[-_LINES_OF_A_LOG:])
+    return "\n".join(log.read_text(errors="replace").splitlines()[-_LINES_OF_A_LOG:]) if log.exists() else ""
