@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import time
 from dataclasses import dataclass
 
 from detalign.common.errors import UnavailableError
@@ -20,16 +21,26 @@ _ENDED = {
     "TIMEOUT",
 }
 _FIELDS = ("ArrayTaskID", "State", "NodeList", "PreemptTime", "TimeLeft", "TimeLimit", "Reason")
+_SECONDS_BETWEEN_TRIES = (2, 5, 15)
 
 
 def is_installed() -> bool:
     return shutil.which("squeue") is not None
 
 
+def is_outage(said: str) -> bool:
+    """Whether a command failed only because the controller was busy or restarting, as a large cluster's often is."""
+    return bool(re.search("timed out|Unable to contact|temporarily", said))
+
+
 def call(*command: str) -> list[str]:
     """The lines that it prints. The user's own defaults for these commands could hide jobs, so they are left out."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
+    for seconds in (0, *_SECONDS_BETWEEN_TRIES):
+        time.sleep(seconds)
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
+        if not (done.returncode and is_outage(done.stderr)):
+            break
     if done.returncode:
         raise UnavailableError(f"Slurm's `{command[0]}` failed: {done.stderr.strip()}")
     return done.stdout.splitlines()

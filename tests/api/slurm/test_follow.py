@@ -65,3 +65,12 @@ def test_a_lost_job_s_error_quotes_slurm_and_rank_zero(records, follow, slots):
     (logs / "7_0_log.out").write_text("srun: error: Unable to create step\n")
     error = str(follow(["FAILED"]).errors[1])
     assert "Unable to create step" in error and "Segmentation fault" in error
+
+
+def test_a_command_is_given_again_only_while_the_controller_is_busy(monkeypatch):
+    answers = [(1, "", "Socket timed out on send/recv operation"), (0, "done", ""), (1, "", "Invalid job id specified")]
+    monkeypatch.setattr(subprocess, "run", lambda command, **_: subprocess.CompletedProcess(command, *answers.pop(0)))
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    assert slurm.call("scontrol", "requeue", "7") == ["done"]
+    with pytest.raises(UnavailableError, match="Invalid job id"):
+        slurm.call("scontrol", "requeue", "8")

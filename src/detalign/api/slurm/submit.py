@@ -113,7 +113,7 @@ def _rejection(said: str, request: JobRequest) -> InputError | UnavailableError:
     cause = " ".join(
         line.removeprefix("sbatch: ").removeprefix("error: ").rstrip(".") + "." for line in said.splitlines()
     )
-    if re.search("timed out|Unable to contact|temporarily", cause):
+    if slurm.is_outage(cause):
         return UnavailableError(f"Slurm did not take the job: {cause} Try again later.")
     return InputError(
         f"Slurm rejected a job of {request}: {cause} Check the `slurm` section and `resources` against `sinfo`."
