@@ -217,6 +217,8 @@ def test_a_job_whose_second_rank_is_killed_fails_and_is_not_requeued(slurm, proj
     project.release(for_good=True)
     wait_until(lambda: slurm.queue() in ([], ["PENDING"]))
     assert not slurm.queue()
+    shown = submit(slurm, "--no-wait")
+    assert "Trial 1 failed: Its job ended as FAILED" in shown and "Killed" in shown and "Submitted" in shown
 
 
 def test_cancelling_the_waiting_jobs_of_an_array_does_not_hide_the_first_one(slurm, tmp_path, monkeypatch):

@@ -58,6 +58,13 @@ class Follower:
         except KeyboardInterrupt:
             raise Interrupted(f"The jobs go on. {going_on}", signal.SIGINT) from None
 
+    def tell_failures(self) -> None:
+        """Before the trials are submitted again, which clears their errors. Perhaps nobody has followed their jobs."""
+        self._note_lost_jobs(self._submission.jobs())
+        self._read_errors()
+        for number in self.errors:
+            self._records.tell_ending(number, self.errors)
+
     def raise_if_unfinished(self) -> None:
         if left := sum(map(self._is_open, self._submission.trials)):
             raise DetalignError(
@@ -68,16 +75,20 @@ class Follower:
     def _is_open(self, number: int) -> bool:
         return self._folder.trial(number).is_open()
 
-    def _look(self, jobs: Mapping[int, SlurmJob]) -> None:
-        self._show_log()
-        self.note_lost_jobs(jobs)
+    def _read_errors(self) -> None:
         for number in self._submission.trials:
-            job = jobs.get(number)
-            state = job.state if job and self._is_open(number) else "ended"
             if error := self._folder.trial(number).read_error():
                 self.errors[number] = error
             else:
                 self.errors.pop(number, None)
+
+    def _look(self, jobs: Mapping[int, SlurmJob]) -> None:
+        self._show_log()
+        self._note_lost_jobs(jobs)
+        self._read_errors()
+        for number in self._submission.trials:
+            job = jobs.get(number)
+            state = job.state if job and self._is_open(number) else "ended"
             if state != self._told.get(number):
                 self._told[number] = state
                 self._tell(number, job, state)
@@ -110,7 +121,7 @@ class Follower:
             if newline:
                 notice(lines.decode(errors="replace"))
 
-    def note_lost_jobs(self, jobs: Mapping[int, SlurmJob]) -> None:
+    def _note_lost_jobs(self, jobs: Mapping[int, SlurmJob]) -> None:
         """Records the failure of each job that could not record its own, as when it was killed."""
         for number, job in jobs.items():
             is_lost = job.state in ("FAILED", "OUT_OF_MEMORY") and self._is_open(number)

@@ -42,10 +42,10 @@ def run_on_slurm(
         with naming(experiment.path):
             check_like_master({key: experiment.raw[key] for key in experiment.raw.keys() & {"slurm"}})
             request = request_for(experiment, slurm.nodes())
-        if submission and not submission.is_in_queue():
-            Follower(shared_records(folder.read_experiment(), folder), submission).note_lost_jobs(submission.jobs())
         with claim(folder, experiment, extend, longer) as planned:
             records = shared_records(planned, folder)
+            if submission and submission.request == asked:
+                Follower(records, submission).tell_failures()
             if not (waiting := records.prepare()):
                 records.write_report(extend)
                 return
