@@ -41,6 +41,7 @@ def ask(tmp_path, monkeypatch):
         ({"slots": 8, "pool": "not-here"}, (2, 4, "4", 6, None)),
         ({"slots": 8, "pool": "gpu", "sbatch_args": ["-p big", "-c4"]}, (1, 8, "8", None, None)),
         ({"slots": 8, "use_cpu": True, "sbatch_args": ["--partition", "cpu"]}, (1, 8, None, None, None)),
+        ({"slots": 8, "sinfo": ["cpu*|128|(null)", "gpu|24|gpu:4"]}, (2, 4, "4", 6, None)),
         ({"slots": 8, "sinfo": ["all*|4|(null)"]}, (2, 4, None, None, None)),
     ],
 )

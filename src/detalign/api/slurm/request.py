@@ -100,6 +100,8 @@ def request_for(experiment: Experiment, cluster: list[SlurmNode]) -> JobRequest:
     def slots_of(node: SlurmNode) -> int:
         return (node.gpus.get(gpu_type, 0) if gpu_type else sum(node.gpus.values())) if uses_gpus else node.cpus
 
+    if not named and not any(map(slots_of, nodes)):  # many sites choose the partition by what a job asks for
+        nodes = cluster
     # Where no node fits, Slurm's refusal says so.
     per_node = _ranks_per_node(experiment.slots, section.get("slots_per_node"), max(map(slots_of, nodes), default=0))
     shares = [node.cpus // sum(node.gpus.values()) for node in nodes if uses_gpus and slots_of(node) >= per_node]
