@@ -10,11 +10,15 @@ import time
 import pytest
 
 import detalign
+from detalign.api.nodes.attempt import Attempt, shared_records
 from detalign.common.errors import InputError
+from detalign.experiment.file import load_experiment
+from detalign.runtime.storage.claim import claim
 from detalign.runtime.storage.run_folder import RunFolder
 from tests.support.gated import ZERO3, Project
 from tests.support.plain import assert_same_update, open_plainly, train_plainly
 from tests.support.runs import write_experiment
+from tests.support.scripted_trial import HYPERPARAMETERS, run_scripted
 from tests.support.trained import ckpt
 
 
@@ -112,3 +116,17 @@ def test_what_cannot_be_one_trial_on_these_ranks_is_refused_at_once(tmp_path, mo
     with pytest.raises(InputError, match=message):
         detalign.run(file, tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_crash_before_an_extension_has_saved_leaves_the_run_its_winner(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    run, longer = RunFolder(tmp_path / "run"), HYPERPARAMETERS | {"training_args": {"max_steps": 12}}
+    run_scripted(write_experiment(tmp_path / "run.yaml", HYPERPARAMETERS), run.path)
+    wanted = load_experiment(write_experiment(tmp_path / "run.yaml", longer))
+    with (
+        pytest.raises(Exception, match="out of memory"),
+        claim(run, wanted, extend=True) as planned,
+        Attempt().recording_failure(shared_records(planned, run), 1),
+    ):
+        raise RuntimeError("CUDA out of memory")
+    assert detalign.open_run(run.path).best.steps == 8

@@ -105,7 +105,7 @@ class Attempt:
                 with records.lock:
                     if records.fail_once(number, failure):
                         self._after_failure(failure)
-            raise
+            raise failure from None  # as on one machine, where it undoes an extension that has saved nothing
 
 
 def _check_shared(folder: SharedFolder) -> None:
