@@ -20,7 +20,8 @@ _ENDED = {
     "PREEMPTED",
     "TIMEOUT",
 }
-_FIELDS = ("ArrayTaskID", "State", "NodeList", "PreemptTime", "TimeLeft", "TimeLimit", "Reason")
+_FIELDS = ("ArrayTaskID", "State", "NodeList", "PreemptTime", "EndTime", "TimeLeft", "TimeLimit", "Reason")
+_OWN_DEFAULTS = ("SQUEUE_", "SINFO_", "SCANCEL_", "SLURM_TIME_FORMAT")
 _SECONDS_BETWEEN_TRIES = (2, 5, 15)
 
 
@@ -35,7 +36,7 @@ def is_outage(said: str) -> bool:
 
 def call(*command: str) -> list[str]:
     """The lines that it prints. The user's own defaults for these commands could hide jobs, so they are left out."""
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_OWN_DEFAULTS)}
     for seconds in (0, *_SECONDS_BETWEEN_TRIES):
         time.sleep(seconds)
         done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
@@ -56,14 +57,18 @@ class SlurmNode:
     """By type, which is empty where the cluster names none."""
 
 
+def gpus_in(resources: str) -> dict[str, int]:
+    """By type, from a list such as `gpu:a100:4(S:0-1),scratch:400`."""
+    gpus = re.findall(r"(?:^|,)gpu(?::(?!\d+(?:[,(]|$))([^:,(]+))?(?::(\d+))?(?=[,(]|$)", resources)
+    return {kind: int(count or 1) for kind, count in gpus}
+
+
 def nodes() -> list[SlurmNode]:
     """One for each kind of node in each partition."""
     found = []
     for line in call("sinfo", "--all", "--noheader", "--exact", "--format=%P|%c|%G"):
         partition, cpus, resources = line.split("|")
-        gpus = re.findall(r"(?:^|,)gpu:(?:([^:,(]+):)?(\d+)(?=[,(]|$)", resources)  # as in gpu:a100:4(S:0-1)
-        counts = {kind: int(count) for kind, count in gpus}
-        found.append(SlurmNode(partition.removesuffix("*"), partition.endswith("*"), int(cpus), counts))
+        found.append(SlurmNode(partition.removesuffix("*"), partition.endswith("*"), int(cpus), gpus_in(resources)))
     return found
 
 
@@ -80,6 +85,8 @@ class SlurmJob:
     state: str
     nodes: str
     was_preempted: bool
+    end_time: str
+    """In ISO's format. While it runs, when it must end."""
     seconds_left: int | None
     seconds_allowed: int | None
     reason: str
@@ -95,9 +102,9 @@ def jobs(selection: str) -> list[SlurmJob]:
     columns = "--Format=" + ":|,".join(_FIELDS) + ":"
     found = []
     for line in call("squeue", "--all", "--noheader", "--array", "--states=all", selection, columns):
-        index, state, where, preempted, left, allowed, reason = line.split("|", len(_FIELDS) - 1)
-        number = int(index) if index.isdecimal() else None
-        found.append(SlurmJob(number, state, where, preempted != "N/A", _seconds(left), _seconds(allowed), reason))
+        index, state, where, preempted, end, left, allowed, reason = line.split("|", len(_FIELDS) - 1)
+        number, times = int(index) if index.isdecimal() else None, (_seconds(left), _seconds(allowed))
+        found.append(SlurmJob(number, state, where, preempted != "N/A", end, *times, reason))
     return found
 
 

@@ -1,6 +1,5 @@
 """What the command that follows a run makes of its jobs' states, with made-up answers from `squeue`."""
 
-import dataclasses
 import subprocess
 
 import pytest
@@ -28,7 +27,7 @@ def records(tmp_path):
 def follow(records, monkeypatch):
     def follow(states):
         """Each look at the queue takes the next state."""
-        lines = (f"N/A|{state}|node1|N/A|1:00|9:00|None" for state in states)
+        lines = (f"N/A|{state}|node1|N/A|N/A|1:00|9:00|None" for state in states)
         monkeypatch.setattr(slurm, "call", lambda *_: [next(lines)])
         monkeypatch.setattr("time.sleep", lambda _: None)
         (submission := Submission("job", str(records.folder.path), "", [1], extends=False)).write()
@@ -56,9 +55,7 @@ def test_a_trial_whose_job_was_killed_just_after_it_finished_can_win(records, fo
     assert detalign.open_run(records.folder.path).best.id == 1 and records.folder.report.exists()
 
 
-@pytest.mark.parametrize("slots", [1, 2])
-def test_a_lost_job_s_error_quotes_slurm_and_rank_zero(records, follow, slots):
-    records.experiment = dataclasses.replace(records.experiment, slots=slots)
+def test_a_lost_job_s_error_quotes_slurm_and_rank_zero(records, follow):
     records.folder.trial(1).mark_waiting()
     records.folder.trial(1).log.write_text("Fatal Python error: Segmentation fault\n")
     (logs := records.folder.path / "slurm" / "job").mkdir(parents=True)

@@ -59,6 +59,13 @@ def start_again(slurm, *changes):
     slurm("scontrol", "update", f"JobId={slurm.queue('%i')[0]}", *changes, "StartTime=now")
 
 
+def preempt(slurm):
+    """The job in the partition `spare`, which Slurm will cancel after a minute's grace."""
+    slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
+    wait_until(lambda: "N/A" not in slurm("squeue", "--noheader", "--partition=spare", "--Format=PreemptTime"))
+    time.sleep(3)  # for its signal
+
+
 def test_zero3_on_two_nodes_gives_one_process_s_update_with_names_as_text_and_no_secret_stored(slurm, project):
     name, secret = "a $(touch pwned) `touch pwned`\n#SBATCH --nodes=9 '\"", "s3cret-of-the-judge"
     output, comment = project.folder / 'it\'s "a" $(touch pwned) #1 é', "$(touch pwned); it's #1"
@@ -113,10 +120,8 @@ def test_a_time_limit_and_a_preemption_requeue_a_trial_and_cancelling_does_not(s
     start_again(slurm, "TimeLimit=10")
     assert trial.checkpoint_steps() == [2]
 
-    project.wait_until_held()  # this partition cancels what is preempted
-    slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
-    wait_until(lambda: "N/A" not in slurm("squeue", "--noheader", "--partition=spare", "--Format=PreemptTime"))
-    time.sleep(1)
+    project.wait_until_held()
+    preempt(slurm)
     project.release()
     start_again(slurm)
     assert trial.checkpoint_steps() == [4]
@@ -179,6 +184,31 @@ def test_asha_outlives_its_submitter_and_stops_trials_by_what_other_jobs_reporte
     assert "nothing to train" in shown and "stopped" in shown and not slurm.queue()
 
 
+def test_a_job_that_is_cancelled_after_it_was_preempted_stays_cancelled(slurm, project):
+    write_experiment("run.yaml", project.hyperparameters(), slurm={"sbatch_args": ["--partition=spare"]})
+    project.hold()
+    submit(slurm, "--no-wait")
+    project.wait_until_held()
+    preempt(slurm)
+    slurm("scancel", "--partition=spare")
+    project.release()
+    wait_until(lambda: not slurm.queue(), 60)
+    assert "back into the queue" not in RunFolder(project.folder / "run").trial(1).log.read_text()
+
+
+def test_an_extension_that_fails_before_it_saves_is_undone_and_the_next_one_trains(slurm, project, monkeypatch):
+    run = run_experiment(project.folder / "run", project.hyperparameters({"max_steps": 2}))
+    before = {file: file.read_bytes() for file in (run.summary_file, run.experiment_file, run.trial(1).metrics)}
+    longer = ["--extend", "--config", "hyperparameters.training_args.max_steps=4"]
+    monkeypatch.setenv("CRASHING_RANK", "0")
+    shown = submit(slurm, *longer, status=1)
+    assert "so the run is as it was" in shown and "on purpose" in shown
+    assert {file: file.read_bytes() for file in before} == before and run.trial(1).is_finished()
+    monkeypatch.delenv("CRASHING_RANK")
+    assert "Resuming after step 2." in submit(slurm, *longer)
+    assert run.read_summary()["trials"][0]["steps"] == 4
+
+
 def test_a_job_that_slurm_rejects_is_refused_with_slurm_s_words(slurm, project):
     write_experiment("run.yaml", project.hyperparameters(), slurm={"sbatch_args": ["--partition=nowhere"]})
     assert "invalid partition specified: nowhere" in submit(slurm, status=2)
@@ -190,7 +220,13 @@ def test_a_job_that_slurm_rejects_is_refused_with_slurm_s_words(slurm, project):
 def test_a_folder_or_a_cache_that_the_nodes_do_not_share_is_refused(slurm, project, monkeypatch):
     write_experiment("run.yaml", project.hyperparameters())
     shown = submit(slurm, output=slurm.private / "run", status=2)
-    assert "cannot write to the run's folder" in shown and "all nodes share" in shown
+    assert "run cannot be written on the first of node" in shown and "all nodes share" in shown
+
+    (on_one_node := project.folder / "half").mkdir()
+    slurm("srun", "--nodelist=node2", "mount", "-t", "tmpfs", "disk", on_one_node)
+    both = ["--config", "resources.slots_per_trial=2", "--config", "slurm.slots_per_node=1"]
+    assert "run cannot be written on node2. " in submit(slurm, *both, output=on_one_node / "run", status=2)
+
     monkeypatch.setenv("DETALIGN_CACHE", str(slurm.private / "cache"))
     assert f"Error: The cache {slurm.private}/cache on node" in submit(slurm, status=2)
     assert states(RunFolder(project.folder / "run")) == ["failed"]

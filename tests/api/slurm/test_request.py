@@ -42,6 +42,8 @@ def ask(tmp_path, monkeypatch):
         ({"slots": 8, "pool": "gpu", "sbatch_args": ["-p big", "-c4"]}, (1, 8, "8", None, None)),
         ({"slots": 8, "use_cpu": True, "sbatch_args": ["--partition", "cpu"]}, (1, 8, None, None, None)),
         ({"slots": 8, "sinfo": ["cpu*|128|(null)", "gpu|24|gpu:4"]}, (2, 4, "4", 6, None)),
+        ({"slots": 8, "sbatch_args": ["--gres=gpu:a100:2"]}, (4, 2, None, 6, None)),
+        ({"slots": 2, "sbatch_args": ["--gres=scratch:9,gpu"]}, (2, 1, None, 6, None)),
         ({"slots": 8, "sinfo": ["all*|4|(null)"]}, (2, 4, None, None, None)),
     ],
 )
@@ -58,7 +60,7 @@ def test_a_job_gets_the_fewest_nodes_that_fit_and_its_share_of_their_cpus(ask, g
         ({"sbatch_args": ["--mem=1G\nreboot"]}, "line break"),
         ({"sbatch_args": ["--comment=it's"]}, "No closing quotation"),
         ({"sbatch_args": ["--mem=1G -N2"]}, "cannot have `--nodes`. Set `resources.slots_per_trial`"),
-        ({"sbatch_args": ["--gres", "scratch:1,gpu:1"]}, "cannot ask for GPUs"),
+        ({"sbatch_args": ["--gres", "scratch:1,gpu:2"]}, "asks for 2 GPU.* a node runs 1"),
         ({"sbatch_args": ["--export=NONE"]}, "variables of the shell"),
         ({"sbatch_args": ["--comment=HF_TOKEN=abcdefgh12345678"]}, "there is a credential"),
     ],

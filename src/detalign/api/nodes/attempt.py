@@ -40,11 +40,10 @@ def check_rank_count(experiment: Experiment, launcher: str) -> None:
 class Attempt:
     """Every rank makes one, with the variables that torchrun sets, and makes the same calls."""
 
-    def __init__(self, after_failure: Callable[[DetalignError], None] = lambda _: None) -> None:
-        """The rank that records a failure calls `after_failure`, and no other failing rank leaves before that."""
+    def __init__(self, record_failure: Callable[[Records, int, DetalignError], object] = Records.fail_once) -> None:
         self.signal: int | None = None
         """What told this rank to save and stop."""
-        self._after_failure = after_failure
+        self._record_failure = record_failure
         self._runtime: LocalRuntime | None = None
 
     def interrupt(self, number: int) -> None:
@@ -102,9 +101,7 @@ class Attempt:
             crash = DetalignError(f"Rank {os.environ['RANK']} failed.\n{traceback.format_exc().rstrip()}")
             failure = error if isinstance(error, DetalignError) else crash
             if not self.signal:  # after one, ranks and their helpers are being killed, which is no fault of the trial
-                with records.lock:
-                    if records.fail_once(number, failure):
-                        self._after_failure(failure)
+                self._record_failure(records, number, failure)
             raise failure from None  # as on one machine, where it undoes an extension that has saved nothing
 
 

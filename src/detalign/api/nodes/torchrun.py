@@ -28,7 +28,7 @@ def run_as_rank(experiment: Experiment, folder: RunFolder, extend: bool, longer:
     with attempt.handling_signals(), contextlib.ExitStack() as holding:
         planned = ranks.on_rank_zero(lambda: holding.enter_context(claim(folder, experiment, extend, longer)))
         records = shared_records(planned, folder)
-        waiting = ranks.on_rank_zero(records.prepare)
+        waiting = [number for number in ranks.on_rank_zero(records.prepare) if not longer or number in longer]
         _check_one_trial(experiment, len(waiting))
         if waiting and not attempt.train(records, waiting[0]):
             raise interrupted(folder, attempt.signal or signal.SIGTERM)

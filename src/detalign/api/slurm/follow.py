@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from detalign.api.search.records import Records
+from detalign.api.slurm.failure import record_failure, undoing_failure
+from detalign.api.slurm.request import UNSEEN
 from detalign.common.errors import DetalignError, InputError, Interrupted, UnavailableError
 from detalign.common.terminal import notice, warn
 from detalign.data.report.summary import counted
@@ -33,6 +35,7 @@ class Follower:
 
     def show_state(self) -> None:
         self._look(self._submission.jobs())
+        self._raise_if_undone()
         notice(f"The same command shows their state again. To cancel them: {self._submission.how_to_cancel}")
 
     def follow(self) -> None:
@@ -52,6 +55,7 @@ class Follower:
                 if not all(job.has_ended for job in jobs.values()):
                     last_in_queue = time.monotonic()
                 elif not is_lagging or time.monotonic() - last_in_queue > _SECONDS_FOR_A_DISK:
+                    self._raise_if_undone()
                     self._note_unrecorded_ends()
                     return
                 time.sleep(min(1 + (time.monotonic() - started) / 30, _MOST_SECONDS_BETWEEN_LOOKS))
@@ -60,6 +64,9 @@ class Follower:
 
     def tell_failures(self) -> None:
         """Before the trials are submitted again, which clears their errors. Perhaps nobody has followed their jobs."""
+        if error := undoing_failure(self._submission):
+            notice(f"The last attempt failed: {error}", style="red")
+            return
         self._note_lost_jobs(self._submission.jobs())
         self._read_errors()
         for number in self.errors:
@@ -71,6 +78,10 @@ class Follower:
                 f"Slurm has no more jobs of {self._folder.path}, which has {counted(left, 'unfinished trial')}. "
                 "The same command resumes the run."
             )
+
+    def _raise_if_undone(self) -> None:
+        if error := undoing_failure(self._submission):
+            raise type(error)(f"The extension failed before it saved anything, so the run is as it was. {error}")
 
     def _is_open(self, number: int) -> bool:
         return self._folder.trial(number).is_open()
@@ -85,6 +96,8 @@ class Follower:
     def _look(self, jobs: Mapping[int, SlurmJob]) -> None:
         self._show_log()
         self._note_lost_jobs(jobs)
+        if undoing_failure(self._submission):
+            return
         self._read_errors()
         for number in self._submission.trials:
             job = jobs.get(number)
@@ -103,7 +116,9 @@ class Follower:
 
     def _tell(self, number: int, job: SlurmJob | None, state: str) -> None:
         trial = self._folder.trial(number)
-        if state == "ended" and self._records.total > 1:
+        if state == "ended" and not trial.status_file.exists():
+            notice(f"Trial {number} has left the queue without starting.")
+        elif state == "ended" and self._records.total > 1:
             self._records.tell_ending(number, self.errors)
         elif job and state == "RUNNING":
             what = self._records.headline(number) + " It" if self._records.total > 1 else "The trial"
@@ -126,8 +141,7 @@ class Follower:
         for number, job in jobs.items():
             is_lost = job.state in ("FAILED", "OUT_OF_MEMORY") and self._is_open(number)
             if is_lost and Submission.read(self._folder) == self._submission:  # else it has been submitted again
-                self._records.fail_once(number, self._cause(number, job))
-                self._records.write_report()
+                record_failure(self._submission, self._records, number, self._cause(number, job))
 
     def _note_unrecorded_ends(self) -> None:
         """A job that is killed just after its trial has finished has not said so in the summary, or named a winner."""
@@ -144,11 +158,12 @@ class Follower:
         logs = sorted(self._submission.files.glob(f"*{index}_*_log.out"))  # the first has Slurm's own messages
         output = self._folder.trial(number).log
         ends = "".join(f"\n{log} ends:\n{end}" for log in (*logs[:2], output) if (end := _end_of(log)))
-        if len(logs) < self._records.experiment.slots:
+        blind = [line.removesuffix(UNSEEN) for line in ends.splitlines() if line.endswith(UNSEEN)]
+        if blind or not logs:  # the first node writes the log
+            node = ", ".join(sorted(set(blind))) or f"the first of {job.nodes}"
             return InputError(
-                f"Its job wrote no log from some or all of {job.nodes}. As a rule, such a node cannot write to the "
-                f"run's folder {self._submission.folder}. Set `--output` to a folder on a disk that all nodes share."
-                + ends
+                f"The run's folder {self._submission.folder} cannot be written on {node}. "
+                "Set `--output` to a folder on a disk that all nodes share."
             )
         hint = " Raise `--mem` in `slurm.sbatch_args`." * (job.state == "OUT_OF_MEMORY")
         return DetalignError(f"Its job ended as {job.state} on {job.nodes}.{hint}{ends}")

@@ -1,5 +1,6 @@
 """What each task of a trial's job runs. A task is a rank."""
 
+import functools
 import json
 import os
 import socket
@@ -9,8 +10,9 @@ from pathlib import Path
 from detalign.api.nodes.attempt import Attempt, check_rank_count, shared_records
 from detalign.api.nodes.sharing import SharedFolder
 from detalign.api.search.records import Records
+from detalign.api.slurm.failure import record_failure, undoing_failure
 from detalign.api.slurm.requeue import Requeuer
-from detalign.common.errors import DetalignError, InputError
+from detalign.common.errors import InputError
 from detalign.common.files import write_atomically
 from detalign.common.terminal import exit_on_error
 from detalign.experiment.file import experiment_from
@@ -32,13 +34,10 @@ def cache_mark(cache: Path, create: bool = False) -> str | None:
 
 
 def run_job(submission: Submission, number: int, working_folder: Path, mark_of_cache: str | None) -> None:
-    def after_failure(error: DetalignError) -> None:
-        if records.ends_search(error):
-            slurm.call("scancel", f"--name={submission.name}", "--state=PENDING")
-        records.write_report()
-
-    attempt, folder = Attempt(after_failure), RunFolder(Path(submission.folder))
+    attempt, folder = Attempt(functools.partial(record_failure, submission)), RunFolder(Path(submission.folder))
     with exit_on_error(), attempt.handling_signals():
+        if error := undoing_failure(submission):  # Slurm has restarted a job whose trial is no longer planned
+            raise error
         raw, path = json.loads(os.environ.pop(EXPERIMENT_VARIABLE))
         records = shared_records(folder.with_plan(experiment_from(raw, Path(path))), folder)
         trial, hp = folder.trial(number), records.experiment.trial(records.experiment.points[number - 1])

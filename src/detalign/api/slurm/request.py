@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from detalign.common.errors import InputError
@@ -11,8 +12,10 @@ from detalign.common.secrets import credentials_in, redact_text
 from detalign.common.terminal import visible, warn
 from detalign.data.report.summary import counted
 from detalign.experiment.file import Experiment
-from detalign.runtime.slurm import SlurmNode
+from detalign.runtime.slurm import SlurmNode, gpus_in
 
+UNSEEN = " cannot write to the folder of this run."
+"""In a job's log, after the name of a node."""
 _MOST_CPUS_FOR_A_GPU = 8
 _SHORT = {
     "a": "array", "A": "account", "c": "cpus-per-task", "C": "constraint", "D": "chdir", "e": "error", "G": "gpus",
@@ -38,19 +41,21 @@ _FINDS_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLUR
 class JobRequest:
     nodes: int
     ranks_per_node: int
+    uses_gpus: bool
     gpus_per_node: str | None
-    """As sbatch takes it, such as `a100:4`."""
+    """As sbatch takes it, such as `a100:4`. None too if the user asks for them with `--gres`, as some sites demand."""
     cpus_per_rank: int | None
     partition: str | None
     arguments: list[str]
     """The user's own, a word each."""
 
     def __str__(self) -> str:
-        each = counted(self.ranks_per_node, "GPU" if self.gpus_per_node else "CPU rank")
+        each = counted(self.ranks_per_node, "GPU" if self.uses_gpus else "CPU rank")
         return f"{counted(self.nodes, 'node')} with {each}" + " each" * (self.nodes > 1)
 
-    def parameters(self) -> dict[str, Any]:
+    def parameters(self, logs: Path) -> dict[str, Any]:
         """For submitit, whose defaults would set a time limit of five minutes, a signal and an accounting key."""
+        can_write = f'test -w "$0" || {{ echo "$SLURMD_NODENAME{UNSEEN}"; exit 1; }}'
         return {
             "nodes": self.nodes,
             "ntasks_per_node": self.ranks_per_node,
@@ -66,6 +71,8 @@ class JobRequest:
                 f"#SBATCH {shlex.join(self.arguments)}",
                 # Slurm 22.05 and 23.02 do not hand this on to srun.
                 '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"',
+                # A task that cannot open its log never starts, and the others would wait for it.
+                f"srun --export=ALL {shlex.join(['sh', '-c', can_write, str(logs)])} || exit",
             ],
             "srun_args": ["--kill-on-bad-exit=1", "--export=ALL", "--open-mode=append"],
         }
@@ -94,7 +101,8 @@ def request_for(experiment: Experiment, cluster: list[SlurmNode]) -> JobRequest:
     named = options.get("partition") or partition or os.environ.get("SBATCH_PARTITION")
     nodes = [node for node in cluster if (node.partition in named.split(",") if named else node.is_default)]
 
-    uses_gpus = bool(gpu_type) or any(node.gpus for node in cluster)
+    own_gpus = sum(gpus_in(options.get("gres", "")).values())
+    uses_gpus = bool(gpu_type or own_gpus) or any(node.gpus for node in cluster)
     uses_gpus &= not experiment.first_trial().training_args.get("use_cpu")
 
     def slots_of(node: SlurmNode) -> int:
@@ -103,13 +111,20 @@ def request_for(experiment: Experiment, cluster: list[SlurmNode]) -> JobRequest:
     if not named and not any(map(slots_of, nodes)):  # many sites choose the partition by what a job asks for
         nodes = cluster
     # Where no node fits, Slurm's refusal says so.
-    per_node = _ranks_per_node(experiment.slots, section.get("slots_per_node"), max(map(slots_of, nodes), default=0))
+    asked = section.get("slots_per_node") or own_gpus
+    per_node = _ranks_per_node(experiment.slots, asked, max(map(slots_of, nodes), default=0))
+    if own_gpus and (own_gpus != per_node or gpu_type):
+        raise InputError(
+            f"`--gres` in `slurm.sbatch_args` asks for {own_gpus} GPU(s) on each node, and a node runs {per_node} "
+            "rank(s). Make them equal, and name a type only in `--gres`. Or leave the GPUs out of it."
+        )
     shares = [node.cpus // sum(node.gpus.values()) for node in nodes if uses_gpus and slots_of(node) >= per_node]
     has_own_cpus = options.keys() & {"cpus-per-task", "cpus-per-gpu"}
     return JobRequest(
         nodes=experiment.slots // per_node,
         ranks_per_node=per_node,
-        gpus_per_node=(f"{gpu_type}:{per_node}" if gpu_type else str(per_node)) if uses_gpus else None,
+        uses_gpus=uses_gpus,
+        gpus_per_node=(f"{gpu_type}:{per_node}" if gpu_type else str(per_node)) if uses_gpus and not own_gpus else None,
         cpus_per_rank=max(min(_MOST_CPUS_FOR_A_GPU, *shares), 1) if shares and not has_own_cpus else None,
         partition=partition,
         arguments=arguments,
@@ -154,8 +169,6 @@ def _checked_words(given: list[str]) -> list[str]:
     options = _options(words)
     if refused := options.keys() & _REFUSED.keys():
         raise InputError(f"`slurm.sbatch_args` cannot have `--{min(refused)}`. {_REFUSED[min(refused)]}")
-    if re.search(r"\bgpu\b", options.get("gres", "")):
-        raise InputError(f"`slurm.sbatch_args` cannot ask for GPUs with `--gres`. {_REFUSED['gpus']}")
     return words
 
 

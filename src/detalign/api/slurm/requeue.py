@@ -35,6 +35,7 @@ class Requeuer:
         self._timeouts = submission.files / f"trial-{trial.path.name}.timeouts"
         """The step from which each attempt began that ran out of time."""
         self._is_time_up = False
+        self._end_of_grace = ""
         self._requeued = threading.Event()
 
     def start(self) -> None:
@@ -50,7 +51,8 @@ class Requeuer:
         """Only at the time limit or a preemption. SIGTERM also comes from `scancel`, and when another rank has died."""
         job = self._job()
         ran_out_of_time = (self._is_time_up and job.state == "RUNNING") or job.reason == "TimeLimit"
-        if not self._requeued.is_set() and (ran_out_of_time or job.was_preempted):
+        was_preempted = job.was_preempted and job.end_time >= self._end_of_grace  # else it was then cancelled
+        if not self._requeued.is_set() and (ran_out_of_time or was_preempted):
             self._requeued.set()
             notice("The job goes back into the queue, and the trial will resume from its last checkpoint.")
             try:
@@ -60,7 +62,10 @@ class Requeuer:
                     raise
 
     def _job(self) -> slurm.SlurmJob:
-        return slurm.jobs(f"--jobs={self._job_id}")[0]
+        job = slurm.jobs(f"--jobs={self._job_id}")[0]
+        if job.was_preempted and job.state == "RUNNING":
+            self._end_of_grace = job.end_time
+        return job
 
     def _watch(self) -> None:
         next_look = 0.0

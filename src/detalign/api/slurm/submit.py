@@ -27,6 +27,7 @@ from detalign.runtime import slurm
 from detalign.runtime.storage.claim import claim
 from detalign.runtime.storage.output import real_path
 from detalign.runtime.storage.run_folder import RunFolder
+from detalign.runtime.storage.snapshot import Snapshot
 from detalign.runtime.storage.submission import Submission
 
 
@@ -42,6 +43,7 @@ def run_on_slurm(
         with naming(experiment.path):
             check_like_master({key: experiment.raw[key] for key in experiment.raw.keys() & {"slurm"}})
             request = request_for(experiment, slurm.nodes())
+        before = Snapshot.take(folder) if extend or longer else None
         with claim(folder, experiment, extend, longer) as planned:
             records = shared_records(planned, folder)
             if submission and submission.request == asked:
@@ -52,6 +54,8 @@ def run_on_slurm(
             name = re.sub(r"[^\w.]+", "-", folder.name, flags=re.ASCII).strip("-.")[:40] or "detalign"
             name += f"-{uuid.uuid4().hex[:8]}"
             submission = Submission(name, str(real_path(folder.path)), asked, waiting, extend or bool(longer))
+            if before:
+                before.write(submission.snapshot)
             _submit(records, submission, request, concurrent or experiment.searcher.max_concurrent_trials)
     follower = Follower(records, submission)
     if wait:
@@ -89,7 +93,7 @@ def _submit(records: Records, submission: Submission, request: JobRequest, most_
         folder.write_plan(experiment)
     executor = submitit.SlurmExecutor(submission.files)
     executor.update_parameters(
-        job_name=submission.name, array_parallelism=most_at_once or len(trials), **request.parameters()
+        job_name=submission.name, array_parallelism=most_at_once or len(trials), **request.parameters(submission.files)
     )
     # submitit stores a job's arguments in a file, so the experiment and its secrets go by the environment.
     variables = request.environment() | {EXPERIMENT_VARIABLE: json.dumps([experiment.raw, str(experiment.path)])}

@@ -1,6 +1,5 @@
 """Takes a run's folder for an experiment: a new one, the same one again, or one that extends it."""
 
-import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -16,8 +15,9 @@ from detalign.experiment import extension
 from detalign.experiment.file import Experiment
 from detalign.runtime.outages import explaining_a_full_disk
 from detalign.runtime.storage import formats
-from detalign.runtime.storage.output import holding, signature
+from detalign.runtime.storage.output import holding
 from detalign.runtime.storage.run_folder import RunFolder, TrialFolder
+from detalign.runtime.storage.snapshot import Snapshot
 from detalign.runtime.storage.submission import check_not_submitted
 
 
@@ -39,30 +39,11 @@ def claim(
 
 @contextmanager
 def _undoing_a_failure(folder: RunFolder) -> Iterator[None]:
-    """An extension that fails before it has saved anything leaves the run as it was, with its winner.
-
-    Some refusals come only from a trial that has read its data, and that trial needs the new plan on record.
-    """
-
-    def progress() -> dict[int, list[int]]:
-        return {number: trial.checkpoint_steps() for number, trial in folder.trials().items() if trial.has_saved()}
-
-    trials, saved = folder.trials(), progress()
-    records = [folder.experiment_file, folder.identity_file, folder.plan_file, folder.summary_file, folder.study]
-    records += [file for trial in trials.values() for file in (trial.status_file, trial.metrics)]
-    before = {file: (file.read_bytes(), file.stat()) for file in records if file.exists()}
+    before = Snapshot.take(folder)
     try:
         yield
     except DetalignError:
-        if saved and progress() == saved:
-            for number in folder.trials().keys() - trials.keys():
-                folder.trial(number).discard()
-            for file in set(records) - before.keys():
-                file.unlink(missing_ok=True)
-            for file, (content, stat) in before.items():
-                if signature(file) != [stat.st_size, stat.st_mtime_ns]:
-                    write_atomically(file, content)
-                    os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+        before.restore(folder)
         raise
 
 

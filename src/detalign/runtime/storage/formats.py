@@ -123,6 +123,8 @@ RUN = Format(1, _run)
 """A run's run.json, plan.json and summary.json, and each trial's status.json."""
 SUBMISSION = Format(1, if_damaged="Remove it once the run has no jobs on Slurm.")
 """A run's slurm/submission.json."""
+SNAPSHOT = Format(1)
+"""Beside the job script of an extension: the run's records before it."""
 OUTCOME = Format(1)
 """How a trial on a cluster ended, in its metadata."""
 

@@ -39,6 +39,10 @@ class Submission:
         return RunFolder(Path(self.folder)).submission_file.with_name(self.name)
 
     @property
+    def snapshot(self) -> Path:
+        return self.files / "before.json"
+
+    @property
     def how_to_cancel(self) -> str:
         return f"scancel --name={shlex.quote(self.name)}"
 
