@@ -19,6 +19,7 @@ from tests.support.gated import ZERO3, Project
 from tests.support.plain import assert_same_update, open_plainly, train_plainly
 from tests.support.runs import write_experiment
 from tests.support.scripted_trial import HYPERPARAMETERS, run_scripted
+from tests.support.slurm import wait_until
 from tests.support.trained import ckpt
 
 
@@ -32,14 +33,14 @@ def project(tmp_path, monkeypatch):
 def start_nodes():
     started = []
 
-    def start(second_node=(), second_output="run"):
+    def start(second_node=(), second_output="run", restarts=0):
         """`second_node` has variables that only that node gets."""
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             port = free.getsockname()[1]
         for node, (variables, output) in enumerate([({}, "run"), (dict(second_node), second_output)]):
             torchrun = ["--nnodes=2", f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-            run = ["-m", "detalign", "run", "run.yaml", "--output", output]
+            run = [f"--max-restarts={restarts}", "-m", "detalign", "run", "run.yaml", "--output", output]
             command = [sys.executable, "-m", "torch.distributed.run", *torchrun, *run]
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
             started.append(subprocess.Popen(command, env=os.environ | variables, **pipes))
@@ -88,6 +89,20 @@ def test_the_rank_that_fails_first_is_the_one_on_record(project, start_nodes):
     outputs_of(start_nodes({"CRASHING_RANK": "1"}), failing=True)
     [trial] = detalign.open_run("run").trials
     assert trial.state == "failed" and "on purpose" in trial.error
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_torchrun_s_own_restart_resumes_the_trial(project, start_nodes):
+    write_experiment("run.yaml", project.hyperparameters({"save_strategy": "steps", "save_steps": 1}), slots=2)
+    project.hold()
+    agents = start_nodes(restarts=1)
+    first = project.wait_until_held()
+    wait_until(RunFolder(project.folder / "run").trial(1).checkpoint_steps)
+    os.kill(first, signal.SIGKILL)
+    project.release(for_good=True)
+    assert "Resuming after step 1." in outputs_of(agents)[0]
+    assert detalign.open_run("run").best.steps == 3
 
 
 @pytest.mark.slow

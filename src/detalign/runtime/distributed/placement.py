@@ -18,6 +18,7 @@ from detalign.runtime.distributed.machine import usable_gpus
 from detalign.runtime.distributed.network import choose_gloo_interface
 from detalign.runtime.distributed.pipeline import PipelineGroup
 from detalign.runtime.distributed.sequence_parallel import SequenceGroup
+from detalign.runtime.distributed.store import store_arguments
 
 
 def local_device(use_cpu: bool = False) -> torch.device:
@@ -44,7 +45,9 @@ def join_ranks(device: torch.device, deepspeed: bool, timeout_seconds: int, fsdp
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             # FSDP reduces offloaded shards on the CPU. DeepSpeed wants a group of one back end.
             both = device.type == "cuda" and not deepspeed
-            dist.init_process_group("cuda:nccl,cpu:gloo" if both else backend, timeout=timeout)
+            dist.init_process_group(
+                "cuda:nccl,cpu:gloo" if both else backend, timeout=timeout, **store_arguments(timeout)
+            )
         elif deepspeed or fsdp:
             os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

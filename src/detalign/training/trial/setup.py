@@ -204,6 +204,7 @@ def _judged_steps(schedule: Schedule, every: int | None) -> frozenset[int]:
 
 def _silence_libraries() -> None:
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed")  # at DeepSpeed's calls
+    warnings.filterwarnings("ignore", "`broadcast_buffers`", FutureWarning)  # at Accelerate's
     if not ranks.is_rank_zero():
         transformers.logging.disable_progress_bar()
         warnings.simplefilter("ignore")
