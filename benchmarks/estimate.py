@@ -5,6 +5,7 @@
 The estimate and the run are each a fresh process with an empty cache of its own, and the run is timed by the clock
 from start to exit. SFT trains all weights on the first file. DPO trains an adapter on the second, and its judge is a
 reward model with a random head, which costs as much as a trained one. The on-policy runs are the shipped experiments.
+`steady` is on_policy.yaml at the default learning rate, at which its answers hardly change.
 """
 
 import argparse
@@ -16,6 +17,8 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,6 +42,9 @@ def write_experiment(folder: Path, method: str, **hyperparameters: Any) -> Path:
 
 
 def experiments(folder: Path, conversations: Path, pairs: Path) -> dict[str, Path]:
+    steady = yaml.safe_load((ROOT / "experiments/on_policy.yaml").read_text())
+    del steady["hyperparameters"]["training_args"]["learning_rate"]
+    (folder / "steady.yaml").write_text(json.dumps(steady))
     return {
         "sft": write_experiment(folder, "sft", datasets=[{"path": str(conversations), "number_of_samples": 200}]),
         "dpo": write_experiment(
@@ -54,6 +60,8 @@ def experiments(folder: Path, conversations: Path, pairs: Path) -> dict[str, Pat
         ),
         "on_policy": ROOT / "experiments/on_policy.yaml",
         "grpo": ROOT / "experiments/grpo.yaml",
+        "tools": ROOT / "experiments/tools.yaml",
+        "steady": folder / "steady.yaml",
     }
 
 
@@ -84,7 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("conversations", type=Path)
     parser.add_argument("pairs", type=Path)
-    parser.add_argument("--only", nargs="+", choices=["sft", "dpo", "on_policy", "grpo"])
+    parser.add_argument("--only", nargs="+", choices=["sft", "dpo", "on_policy", "grpo", "tools", "steady"])
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--keep", type=Path, help="a new folder for the runs, which are then kept")
     options = parser.parse_args()

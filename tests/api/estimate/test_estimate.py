@@ -1,7 +1,10 @@
 """An estimate counts the work that the run then does, and stores nothing of its own."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
+from time import sleep
 
 import pytest
 
@@ -17,6 +20,7 @@ from tests.support.models import save_tiny_model
 from tests.support.runs import write_experiment
 from tests.support.standin_vllm import standin_vllm
 from tests.support.tools import save_calling_model, write_code
+from tests.support.trained import detalign as command
 from tests.support.vision import save_seeing_model
 
 DEEPSPEED = Path(__file__).parents[3] / "deepspeed_configs"
@@ -105,7 +109,7 @@ def test_fewer_gpus_than_slots_time_their_share_of_the_real_steps(write, monkeyp
         found = detalign.estimate(write("dpo", 5, **values))
     assert (found.steps, found.slots) == (5, 5) and found.judge_requests == pytest.approx(2 * 100, rel=0.1)
     assert found.device_hours == pytest.approx(5 * found.hours)
-    assert any("1 of a trial's 5 GPUs" in note for note in found.notes)
+    assert all(told in " ".join(found.notes) for told in ("1 of a trial's 5 GPUs", "of at most 8 tokens"))
     with pytest.raises(detalign.InputError, match="splits each example over 2 GPUs, and this machine has 1"):
         detalign.estimate(write(slots=2, training_args={"parallelism_config": {"tp_size": 2}}))
 
@@ -119,6 +123,19 @@ def test_bad_input_gives_the_error_of_a_run(write, values):
             function(write(**values))
         errors.append(str(caught.value))
     assert errors[0] == errors[1]
+
+
+@pytest.mark.slow
+def test_the_command_submits_nothing_and_a_signal_leaves_no_checkpoint(write):
+    file = write("sft")
+    assert "device-hours" in command("run", file, "--estimate", "--slurm").out and list(Path().iterdir()) == []
+    arguments = [sys.executable, "-m", "detalign", "run", file, "--estimate"]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+        assert any("Timing" in line for line in process.stderr)
+        while not list(Path().glob("*/1/*")) and process.poll() is None:
+            sleep(0.01)
+        process.terminate()
+    assert process.returncode and list(Path().iterdir()) == []
 
 
 def kinds(folder):

@@ -3,15 +3,18 @@
 import random
 from collections import defaultdict
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from detalign.api.estimate.forecast import CostedTrial, forecast, time_limit
 from detalign.api.estimate.settings import MOST_TIMED, distance, timed_in_place_of, work_of
+from detalign.config.generation import Sampling
 from detalign.config.searcher import Searcher
 from detalign.methods import parse_hyperparameters
 from detalign.training.timing.costs import UnitCosts, Workload
+from detalign.training.timing.samples import Gauge
 from detalign.training.timing.stopwatch import Stopwatch, along_line
 
 GRID = Searcher(name="grid", metric="eval_loss")
@@ -42,6 +45,12 @@ def test_shared_work_is_done_once_and_trials_that_start_together_wait_for_it():
 def test_a_continued_trial_counts_only_what_is_left():
     found = forecast([replace(TRIAL, work=replace(WORK, steps=range(17, 65), shared={}))], GRID, 1)
     assert (found.steps, found.seconds) == pytest.approx((48, 10 + 144 + 2 * 5 + 40 + 2 + 4))
+
+
+def test_longer_answers_make_the_steps_longer_up_to_their_limit():
+    sampling = replace(TRIAL, costs=replace(TRIAL.costs, answer_tokens=(20, 60)))
+    training = [forecast([sampling.with_answers(times)], GRID, 1).busy["training"] for times in (0.5, 1, np.inf)]
+    assert training == pytest.approx([96, 192, 576]) and TRIAL.with_answers(np.inf) == TRIAL
 
 
 @pytest.mark.parametrize("time", [{"time_metric": "batches", "max_time": 64}, {"time_metric": "epoch", "max_time": 4}])
@@ -93,6 +102,20 @@ def test_each_second_goes_to_one_part(monkeypatch):
         with watch.apart("judging"):
             watch.charge(watch.extrapolated(work, [4, 12], 100))
     assert {part: cost[0] for part, cost in watch.costs.items()} == {"start": 3, "validation": 43, "judging": 102}
+
+
+@pytest.mark.parametrize(("device", "sizes"), [("cpu", [4, 12]), ("cuda", [50])])
+def test_answering_is_scaled_to_the_batches_of_the_real_ranks(monkeypatch, device, sizes):
+    now, asked = [0.0], []
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+
+    def answer(count):
+        asked.append(count)
+        now[0] += 7 + count
+
+    gauge = Gauge(Stopwatch(began=0), SimpleNamespace(device=SimpleNamespace(type=device), data_ranks=1), fewer=4)
+    gauge.charge_answers(answer, [np.zeros(10)] * 600, Sampling(max_new_tokens=10, max_tokens_per_batch=1000))
+    assert asked == sizes and gauge.watch.costs["start"][0] == 3 * (7 + 50)
 
 
 def work(method="dpo", **values):

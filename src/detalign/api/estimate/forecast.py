@@ -6,7 +6,7 @@ import math
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from detalign.config.searcher import Searcher
 from detalign.training.timing.costs import Part, UnitCosts, Workload
@@ -25,6 +25,13 @@ class CostedTrial:
 
     def seconds(self, units: Iterable[tuple[Part, float]]) -> float:
         return sum(count * self.costs.seconds.get(part, 0) for part, count in units)
+
+    def with_answers(self, times: float) -> "CostedTrial":
+        """If its sampled answers were so many times as long, up to their limit, and a step's time followed them."""
+        if not self.costs.answer_tokens:
+            return self
+        mean, limit = self.costs.answer_tokens
+        return replace(self, work=replace(self.work, step_tokens=self.work.step_tokens * min(times, limit / mean)))
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
 """Starts the ranks that count each setting's work, and those that time it."""
 
+import contextlib
 import functools
 import json
 import signal
 import tempfile
+import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -47,6 +49,15 @@ def _time(method: str, slots: int, folder: Path, trial: TrialInfo, began: float,
         ask("costs", (time_work(attempt, runtime, began), time.monotonic()))
 
 
+@contextlib.contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """Else a checkpoint would be left behind."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        yield
+
+
 @dataclass
 class Bench:
     """Trials are named by their numbers. One that would fail gives its error."""
@@ -76,7 +87,7 @@ class Bench:
 
     def _run(self, work: Callable[..., None], *arguments: Any, is_shown: bool = False) -> dict[Any, Any]:
         experiment, told = self.experiment, dict[Any, Any]()
-        with tempfile.TemporaryDirectory(prefix=".detalign-estimate-", dir=self.parent) as name:
+        with _sigterm_as_interrupt(), tempfile.TemporaryDirectory(prefix=".estimate-", dir=self.parent) as name:
             folder = Path(name).absolute()
             own = functools.partial(work, experiment.method, experiment.slots, folder, *arguments)
             Job(own, self.allocation, told.__setitem__, experiment.secrets, None if is_shown else folder / "log").wait()

@@ -30,9 +30,9 @@ class Estimate:
 
     def show(self) -> None:
         """Prints it, as `detalign run --estimate` does."""
-        several = self.trials > 1
+        several, decimals = self.trials > 1, 0 if self.device_hours >= 100 else 1 if self.device_hours >= 1 else 3
         lines = [
-            f"Estimate: {show_hours(self.hours)}, and {self.device_hours:,.3g} device-hours.",
+            f"Estimate: {show_hours(self.hours)}, and {self.device_hours:,.{decimals}f} device-hours.",
             f"{counted(self.trials, 'trial')} of {counted(self.steps, 'step')}{' in all' * several}, "
             f"{f'{self.concurrent} at a time, each ' * several}on {self.slots} x {self.device}.",
             *(

@@ -28,6 +28,7 @@ from detalign.training.timing.costs import Part, Workload
 
 _COMMAND_SECONDS = 2.0
 """For reading the file and writing the report, which hardly depend on the run."""
+_WORTH_TELLING = 10.0
 _TITLES: dict[Part | None, str] = {
     "start": "Starting and loading",
     "data": "Preparing data",
@@ -60,20 +61,31 @@ def estimate(
     check_local_paths(loaded)
     hps, gpus = dict(enumerate(map(loaded.trial, loaded.points), start=1)), find_gpus(loaded)
     fits = not 0 < len(gpus) < loaded.slots
-    concurrent = min(concurrent or (len(allocations_for(loaded, gpus)) if fits else 1), len(hps))
+    at_once = min(concurrent or (len(allocations_for(loaded, gpus)) if fits else 1), len(hps))
     ranks = loaded.slots if fits else _ranks_that_fit(loaded, len(gpus), list(hps.values()))
-    allocation = Allocation(ranks, tuple(gpus[:ranks]), sharers=ranks * concurrent)
+    allocation = Allocation(ranks, tuple(gpus[:ranks]), sharers=ranks * at_once)
     bench = Bench(loaded, allocation, _folder_near(Path(output or "runs").expanduser().absolute()))
-    notes = _assumptions(loaded, list(hps.values()), allocation, concurrent)
+    notes = _assumptions(loaded, list(hps.values()), allocation, at_once)
     trials, preparing = _measure(bench, hps, notes)
 
-    found = forecast(trials, loaded.searcher, concurrent)
+    found = forecast(trials, loaded.searcher, at_once)
     once: dict[Part | None, float] = {"start": bench.import_seconds, "data": preparing, "end": _COMMAND_SECONDS}
     before = sum(once.values())
     busy = {title: found.busy.get(part, 0) + once.get(part, 0) for part, title in _TITLES.items()}
+    if preparing > _WORTH_TELLING:
+        notes.append("The prepared data is in the cache now, so a run with this cache saves that part.")
+
+    def otherwise(trials: list[CostedTrial], stops: bool = True) -> str:
+        return show_hours((forecast(trials, loaded.searcher, at_once, stops).seconds + before) / 3600)
+
+    if sampled := next(filter(None, (trial.costs.answer_tokens for trial in trials)), None):
+        least, most = (otherwise([trial.with_answers(times) for trial in trials]) for times in (0.5, math.inf))
+        notes.append(
+            f"Sampled answers now have {sampled[0]:,.0f} of at most {sampled[1]:,} tokens. The run takes as little as "
+            f"{least} if training halves that, and up to {most} if all reach the limit."
+        )
     if loaded.searcher.rungs:
-        most = forecast(trials, loaded.searcher, concurrent, stops=False).seconds + before
-        notes.append(f"ASHA stops its usual share of trials. If all tie, it takes {show_hours(most / 3600)}.")
+        notes.append(f"ASHA stops its usual share of trials. If all tie, it takes {otherwise(trials, stops=False)}.")
     return Estimate(
         hours=(found.seconds + before) / 3600,
         device_hours=sum(busy.values()) * loaded.slots / 3600,
@@ -81,7 +93,7 @@ def estimate(
         time_limit=time_limit(found.longest + before),
         trials=len(trials),
         steps=round(found.steps),
-        concurrent=concurrent,
+        concurrent=at_once,
         slots=loaded.slots,
         device=trials[0].costs.device,
         judge_requests=round(found.requests),
@@ -153,9 +165,9 @@ def _assumptions(experiment: Experiment, hps: list[Method], allocation: Allocati
     if concurrent > 1:
         notes.append("Trials that run at once have devices of their own, and do not slow each other.")
     if any(hp.sampled_answers or hp.answers_prompts for hp in hps):
-        notes.append("Answers stay as long as they are now. If training makes them longer, the run takes longer.")
+        notes.append("It assumes that answers stay as long as they are now.")
     if any(hp.training_judge for hp in hps):
-        notes.append("As many prompts as now have answers of different scores, and so are trained on.")
+        notes.append("Prompts whose answers all tie cost no training. It assumes that their share stays as it is.")
     if any(hp.early_stopping_patience for hp in hps):
         notes.append("Early stopping is left out. It can only shorten the run.")
     if any(hp.streaming for hp in hps):

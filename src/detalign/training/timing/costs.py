@@ -56,3 +56,5 @@ class UnitCosts:
     set_up_seconds: float
     """With the data in the cache."""
     device: str
+    answer_tokens: tuple[float, int] | None = None
+    """Of the answers that the timed steps sampled: the mean, and the limit."""

@@ -39,19 +39,23 @@ def time_work(attempt: Attempt, runtime: Runtime, began: float) -> UnitCosts:
             if maker.judge and judge and judge.endpoint:
                 maker = replace(maker, judge=SampledJudge(maker.judge, judge, gauge))
             parts = replace(parts, source=replace(source, maker=maker))
-        _time_steps(attempt, setup.inputs.steps, parts, watch, warm_up)
+        step_seconds, lengths = _time_steps(attempt, setup.inputs.steps, parts, watch, warm_up)
         _time_validation(attempt, parts, gauge)
         with watch.apart("saving"):
             parts.checkpointer.save(state, is_result=False)
-            with watch.scaled(device.type != "cuda"):  # beside a GPU, the host stores it while training goes on
+            with watch.apart() as storing:
                 parts.checkpointer.wait()
+            # The host stores a checkpoint while a GPU trains on to the next.
+            hidden = step_seconds * setup.schedule.steps / len(setup.schedule.save_at) * (device.type == "cuda")
+            watch.charge([max(storing[0] - hidden, 0), 0])
         with watch.apart("end"):
             parts.checkpointer.save(state, is_result=True)
             parts.checkpointer.wait()
             runtime.finish(Outcome("completed", state.step, state.step))
     seconds, requests = ({part: float(cost[at]) for part, cost in watch.costs.items()} for at in (0, 1))
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    return UnitCosts(seconds, requests, attempt.set_up_seconds, name)
+    sampled = (float(np.mean(lengths)), setup.hp.answer_limit or 0) if lengths else None
+    return UnitCosts(seconds, requests, attempt.set_up_seconds, name, sampled)
 
 
 def _sampled(attempt: Attempt, gauge: Gauge, batches: int) -> SampledSetup:
@@ -73,11 +77,14 @@ def _sampled(attempt: Attempt, gauge: Gauge, batches: int) -> SampledSetup:
     return SampledSetup(**vars(replace(attempt.setup, inputs=inputs)), gauge=gauge, all_tokens=all_tokens)
 
 
-def _time_steps(attempt: Attempt, batches: StepSource, parts: Parts, watch: Stopwatch, warm_up: int) -> None:
+def _time_steps(
+    attempt: Attempt, batches: StepSource, parts: Parts, watch: Stopwatch, warm_up: int
+) -> tuple[float, list[float]]:
+    """Returns the seconds of a step, and the mean length of the answers of each batch that was sampled."""
     state, updates = attempt.state, attempt.setup.hp.updates_per_batch
     first, steps = state.step, parts.source.steps_after(state.step, None)
     most = min(warm_up + _MOST_BATCHES, max((attempt.setup.schedule.steps - first) // updates, 1))
-    timed: list[np.ndarray] = []
+    timed, lengths = list[np.ndarray](), list[float]()
     while len(timed) < min(warm_up + _FEWEST_BATCHES, most) or (
         len(timed) < most and np.sum(timed[warm_up:], axis=(0, 1))[0] < _ENOUGH_SECONDS
     ):
@@ -88,6 +95,7 @@ def _time_steps(attempt: Attempt, batches: StepSource, parts: Parts, watch: Stop
             with watch.apart() as training:
                 parts.updater.update(step, state.step + 1)
             state.step += 1
+            lengths += [step.metrics["answer_tokens"]] if "answer_tokens" in step.metrics else []
             timed[-1] += (making, training) if attempt.sampled_tokens else (0 * making, making + training)
 
     with watch.apart():
@@ -98,6 +106,7 @@ def _time_steps(attempt: Attempt, batches: StepSource, parts: Parts, watch: Stop
     watch.costs["sampling"], watch.costs["training"] = a_token / (updates * attempt.fewer)
     slower_at_first = sum(one[1, 0] for one in timed[:warm_up]) - a_token[1, 0] * sum(tokens[:warm_up])
     watch.charge([max(slower_at_first, 0), 0])  # as by compiling
+    return float(np.mean(timed[warm_up:], axis=0)[:, 0].sum()) / updates, lengths
 
 
 def _time_validation(attempt: Attempt, parts: Parts, gauge: Gauge) -> None:
