@@ -17,7 +17,11 @@ def run(
     config: Overrides = None,
     concurrent: Annotated[
         int | None,
-        typer.Option(min=1, help="How many trials run at once. [default: as many as the GPUs hold; 1 on the CPU]"),
+        typer.Option(
+            min=1,
+            help="How many trials run at once. [default: as many as the GPUs hold; 1 on the CPU; on Slurm, "
+            "searcher.max_concurrent_trials]",
+        ),
     ] = None,
     extend: Annotated[
         bool, typer.Option("--extend", help="Build on the run in DIR: more trials, more grid values, or more steps.")

@@ -196,6 +196,18 @@ def test_a_job_that_is_cancelled_after_it_was_preempted_stays_cancelled(slurm, p
     assert "back into the queue" not in RunFolder(project.folder / "run").trial(1).log.read_text()
 
 
+def test_a_trial_that_finishes_just_after_it_was_requeued_leaves_the_queue(slurm, project):
+    write_experiment("run.yaml", project.hyperparameters({"max_steps": 2}))
+    project.hold()
+    submit(slurm, "--no-wait")
+    project.wait_until_held()
+    slurm("scontrol", "requeuehold", *slurm.queue("%i"))
+    time.sleep(1)
+    project.release()
+    wait_until(lambda: not slurm.queue(), 60)
+    assert states(RunFolder(project.folder / "run")) == ["completed"]
+
+
 def test_an_extension_that_fails_before_it_saves_is_undone_and_the_next_one_trains(slurm, project, monkeypatch):
     run = run_experiment(project.folder / "run", project.hyperparameters({"max_steps": 2}))
     before = {file: file.read_bytes() for file in (run.summary_file, run.experiment_file, run.trial(1).metrics)}

@@ -59,6 +59,7 @@ def run_job(submission: Submission, number: int, working_folder: Path, mark_of_c
             requeuer.requeue_if_due()
         elif requeuer:  # each trial renews the report, since none can know that it is the last
             records.write_report(submission.extends)
+            requeuer.withdraw()
 
 
 def _rank_variables() -> dict[str, str]:

@@ -61,6 +61,12 @@ class Requeuer:
                 if job.state == "RUNNING":  # else Slurm has requeued it itself
                     raise
 
+    def withdraw(self) -> None:
+        """For a trial that has finished in its last seconds, whose job would wait its turn again for nothing."""
+        self._requeued.set()
+        if self._attempt.signal and self._job().state == "COMPLETING":
+            slurm.call("scancel", self._job_id)
+
     def _job(self) -> slurm.SlurmJob:
         job = slurm.jobs(f"--jobs={self._job_id}")[0]
         if job.was_preempted and job.state == "RUNNING":
