@@ -36,7 +36,8 @@ class Requeuer:
         """The step from which each attempt began that ran out of time."""
         self._is_time_up = False
         self._end_of_grace = ""
-        self._requeued = threading.Event()
+        self._is_settled = False
+        self._settling = threading.Lock()  # so that the process does not end while the other thread requeues it
 
     def start(self) -> None:
         timeouts = self._timeouts.read_text().split() if self._timeouts.exists() else []
@@ -49,11 +50,13 @@ class Requeuer:
 
     def requeue_if_due(self) -> None:
         """Only at the time limit or a preemption. SIGTERM also comes from `scancel`, and when another rank has died."""
-        job = self._job()
-        ran_out_of_time = (self._is_time_up and job.state == "RUNNING") or job.reason == "TimeLimit"
-        was_preempted = job.was_preempted and job.end_time >= self._end_of_grace  # else it was then cancelled
-        if not self._requeued.is_set() and (ran_out_of_time or was_preempted):
-            self._requeued.set()
+        with self._settling:
+            job = self._job()
+            ran_out_of_time = (self._is_time_up and job.state == "RUNNING") or job.reason == "TimeLimit"
+            was_preempted = job.was_preempted and job.end_time >= self._end_of_grace  # else it was then cancelled
+            if self._is_settled or not (ran_out_of_time or was_preempted):
+                return
+            self._is_settled = True
             notice("The job goes back into the queue, and the trial will resume from its last checkpoint.")
             try:
                 slurm.call("scontrol", "requeue", self._job_id)
@@ -63,7 +66,8 @@ class Requeuer:
 
     def withdraw(self) -> None:
         """For a trial that has finished in its last seconds, whose job would wait its turn again for nothing."""
-        self._requeued.set()
+        with self._settling:
+            self._is_settled = True
         if self._attempt.signal and self._job().state == "COMPLETING":
             slurm.call("scancel", self._job_id)
 
@@ -80,7 +84,7 @@ class Requeuer:
                 next_look = time.monotonic() + self._stop_if_time_is_up()
             time.sleep(0.5)
         # If the step or the save takes too long, Slurm kills the job. The next attempt starts from the last checkpoint.
-        while not self._requeued.is_set():
+        while not self._is_settled:
             with contextlib.suppress(UnavailableError):
                 if self._job().state == "COMPLETING":
                     self.requeue_if_due()
