@@ -9,10 +9,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from detalign.api.arguments import judge_settings
+from detalign.config.sections import Source
+from detalign.data.prompts import read_prompts
+from detalign.evaluation.judge_checks import JudgeHistory, agreement
+from detalign.generation.completion import Completion
+from detalign.generation.judges import open_judge
+from detalign.generation.judges.base import Response
 from detalign.generation.judges.identity import judge_identity
+from detalign.runtime.storage.cache import list_entries
+from tests.support.data import write_rows
+from tests.support.images import write_images
 from tests.support.models import save_tiny_model
 from tests.support.vision import save_seeing_model
 
@@ -143,15 +152,28 @@ def test_a_reward_model_is_its_weights_and_its_tokenizer(judge):
     assert len({opened.identity, identity("copy"), identity(folder)}) == 3
 
 
-def test_a_reward_model_that_sees_is_its_processors_settings_too():
-    seeing, text = Path(save_seeing_model("seeing", "Gemma 3")), Path(save_tiny_model("text"))
-    for config in (seeing / "config.json", text / "config.json"):
-        settings = json.loads(config.read_text())
-        name = settings["architectures"][0].partition("For")[0] + "ForSequenceClassification"
-        config.write_text(json.dumps(settings | {"architectures": [name], "id2label": {"0": "reward"}}))
-    before = identity(seeing), identity(text)
-    settings = json.loads((seeing / "processor_config.json").read_text())
+def test_a_processors_settings_renew_the_cached_scores_of_images_and_make_no_new_judge(tmp_path):
+    """A new judge could approve a model that was trained against the old one."""
+    folder = Path(save_seeing_model("seeing", "Gemma 3"))
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"architectures": ["Gemma3ForSequenceClassification"], "id2label": {"0": "reward"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    write_images(tmp_path, 8)
+
+    def new_entries(rows):
+        """Of the baseline's scores, and of the agreement with labels."""
+        judge, before = open_judge(judge_settings(folder), tmp_path), len(list_entries(tmp_path))
+        judge.score = lambda responses: [0.0] * len(responses)
+        prompts = list(read_prompts(Source(path=write_rows(tmp_path / "rows.jsonl", rows)), None, tmp_path))
+        judge.prepare([Response(prompt, Completion([], "Yes.", True)) for prompt in prompts])
+        agreement(judge, JudgeHistory([], set()), prompts, [], None, AutoTokenizer.from_pretrained(folder), tmp_path)
+        return len(list_entries(tmp_path)) - before
+
+    text = [{"prompt": f"Is it {n}?"} for n in range(8)]
+    seen = [row | {"image": f"{n}.png"} for n, row in enumerate(text)]
+    before = identity(folder)
+    assert list(map(new_entries, (text, seen, seen))) == [2, 2, 0]
+    settings = json.loads((folder / "processor_config.json").read_text())
     settings["image_processor"]["image_mean"] = [0.1, 0.1, 0.1]
-    for folder in (seeing, text):
-        (folder / "processor_config.json").write_text(json.dumps(settings))
-    assert identity(seeing) != before[0] and identity(text) == before[1]
+    (folder / "processor_config.json").write_text(json.dumps(settings))
+    assert identity(folder) == before and list(map(new_entries, (text, seen))) == [0, 2]

@@ -108,7 +108,9 @@ def agreement(
 
     def key() -> str:
         data = [(part.content_key(), part.source.cache_key()) for part in parts]
-        return hash_value([judge.identity, tokenizer_fingerprint(tokenizer), data, [one.key for one in prompts]])
+        asked = [one.key for one in prompts]
+        reading = [how for part in judge.parts for how in part.how_it_reads(prompts)]
+        return hash_value([judge.identity, tokenizer_fingerprint(tokenizer), data, asked, *reading])
 
     def compute() -> list[tuple[int, float]]:
         chosen, rejected = ranks.on_rank_zero(lambda: _labelled(prompts, parts, encoder, tokenizer))

@@ -80,6 +80,10 @@ class Judge(ABC):
     def compare(self, answers: Sequence[Response], baseline: Sequence[Response]) -> list[Judgement]:
         """Each answer against the baseline's at the same index. Equal answers tie."""
 
+    def how_it_reads(self, prompts: Sequence[Prompt]) -> list[str]:
+        """For a cache key: what else than `identity` decides its scores on these prompts. Ask each of `parts`."""
+        return []
+
     def keep_loaded(self) -> None:  # noqa: B027
         """For a caller that judges at every step: a judge that is a model then stays in memory between calls."""
 

@@ -15,13 +15,13 @@ from detalign.config.judge import JudgeSettings
 from detalign.data.conversation import BrokenRow, Turn, Unusable
 from detalign.data.images.image import BadImage
 from detalign.data.images.processor import processor_of
+from detalign.data.prompts import Prompt
 from detalign.data.tokenize.encoding import Encoder, Recipe
 from detalign.data.tokenize.tokenizer import tokenizer_fingerprint
 from detalign.data.tokenize.truncation import Limits
 from detalign.generation.completion import Completion
 from detalign.generation.judges.base import Response, ScoringJudge
 from detalign.methods.records import Example
-from detalign.models.classes import is_multimodal
 from detalign.models.loading.inference import InferenceModel
 from detalign.models.loading.opening import Opened, open_model
 from detalign.models.scorer import Scorer
@@ -49,9 +49,8 @@ def open_reward_model(judge: JudgeSettings, cache: Path) -> Opened:
 
 
 def identity_of(opened: Opened) -> str:
-    processor = processor_of(opened.tokenizer)
-    seeing = [processor.fingerprint] if is_multimodal(opened.config) and processor.files else []
-    return hash_value([opened.source.fingerprint(), tokenizer_fingerprint(opened.tokenizer), *seeing])
+    """Without its image processor: with other settings of that, it is still the judge that a model trained against."""
+    return hash_value([opened.source.fingerprint(), tokenizer_fingerprint(opened.tokenizer)])
 
 
 def _uses_tools(turn: Turn) -> bool:
@@ -79,11 +78,16 @@ class RewardModelJudge(ScoringJudge):
         self._scorer()
         self._stays_loaded = True
 
+    def how_it_reads(self, prompts: Sequence[Prompt]) -> list[str]:
+        has_calls = any(_uses_tools(turn) for prompt in prompts for turn in prompt.conversation.prompt)
+        seeing = [processor_of(self._model.opened.tokenizer).fingerprint] if any(one.images for one in prompts) else []
+        return ["with calls"] * has_calls + seeing
+
     def _score_baseline(self, baseline: Sequence[Response]) -> list[float | None]:
         def key() -> str:
             asked = [(r.prompt.messages, r.prompt.conversation.tools, self._key(r)) for r in baseline]
-            has_calls = any(_uses_tools(turn) for r in baseline for turn in r.prompt.conversation.prompt)
-            return hash_value([self.identity, self._model.placement.device.type, asked, *["with calls"] * has_calls])
+            reading = self.how_it_reads([r.prompt for r in baseline])
+            return hash_value([self.identity, self._model.placement.device.type, asked, *reading])
 
         entry = Entry(self._cache, "judge-scores", ranks.on_rank_zero(key)[:32])
         return computed_once(entry, lambda: self.score(baseline), {"model": self.name, "examples": len(baseline)})
