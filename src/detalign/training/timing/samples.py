@@ -47,8 +47,11 @@ class Gauge:
         longest_first = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
         batches = plan_batches(longest_first[:: round(here * self.fewer)], prompts, sampling)
         size = min(math.ceil(sum(map(len, batches)) / len(batches)) * here, len(prompts))
-        sizes = [size] if self._on_gpu else sorted({math.ceil(rows / sampling.answers) for rows in self.sizes})
-        self.watch.charge(len(batches) * self.watch.extrapolated(answer, sizes, size))
+        if self._on_gpu:  # a sample has long prompts and short ones, and so may need several batches
+            sizes, timed_batches = [size], len(plan_batches(spread(longest_first, size)[::here], prompts, sampling))
+        else:
+            sizes, timed_batches = sorted({math.ceil(rows / sampling.answers) for rows in self.sizes}), 1
+        self.watch.charge(len(batches) / timed_batches * self.watch.extrapolated(answer, sizes, size))
 
 
 class SampledJudge(Judge):
