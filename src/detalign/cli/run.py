@@ -47,6 +47,11 @@ def run(
 
         if extend or trial or require_ship:
             raise InputError("`--estimate` is for a whole new run. Remove `--extend`, `--trial` and `--require-ship`.")
+        if slurm:  # on a login node it would train on the CPU, and print that speed
+            raise InputError(
+                "`--estimate` times the machine that it runs on, and submits no job. Remove `--slurm`, and run it on a "
+                "node with the GPUs that you will train on, as in `srun --gpus 1 detalign run FILE --estimate`."
+            )
         if is_under_torchrun():
             raise InputError("`--estimate` starts its own ranks. Run it without torchrun.")
         estimated(file, config, concurrent=concurrent, output=output).show()

@@ -126,9 +126,9 @@ def test_bad_input_gives_the_error_of_a_run(write, values):
 
 
 @pytest.mark.slow
-def test_the_command_submits_nothing_and_a_signal_leaves_no_checkpoint(write):
+def test_the_command_stores_nothing_and_a_signal_leaves_no_checkpoint(write):
     file = write("sft")
-    assert "device-hours" in command("run", file, "--estimate", "--slurm").out and list(Path().iterdir()) == []
+    assert "device-hours" in command("run", file, "--estimate").out and list(Path().iterdir()) == []
     arguments = [sys.executable, "-m", "detalign", "run", file, "--estimate"]
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
         assert any("Timing" in line for line in process.stderr)
