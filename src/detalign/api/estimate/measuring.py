@@ -16,7 +16,9 @@ from typing import Any
 from detalign.api.local.launch import Allocation, Ask, Job
 from detalign.api.search.records import goal_of
 from detalign.common.errors import DetalignError
+from detalign.config.server import ServerSettings
 from detalign.experiment.file import Experiment
+from detalign.methods.on_policy import SamplingMethod
 from detalign.runtime.protocol import TrialInfo
 from detalign.training.timing.costs import UnitCosts, Workload
 
@@ -34,6 +36,12 @@ def _count(method: str, slots: int, folder: Path, trials: list[TrialInfo], ask: 
                 ask(trial.id, count_work(attempt))
         except DetalignError as error:
             ask(trial.id, error)
+
+
+def _clear(server: ServerSettings, cache: Path, trial_key: str, ask: Ask) -> None:
+    from detalign.training.trial.server import clear_server
+
+    clear_server(server, cache, trial_key)
 
 
 def _time(method: str, slots: int, folder: Path, trial: TrialInfo, began: float, ask: Ask) -> None:
@@ -74,11 +82,23 @@ class Bench:
         return told
 
     def time(self, number: int) -> UnitCosts | DetalignError:
+        trial = self._info(number)
         try:
-            costs, ended = self._run(_time, self._info(number), time.monotonic())["costs"]
-        except DetalignError as error:
+            costs, ended = self._run(_time, trial, time.monotonic())["costs"]
+        except (DetalignError, KeyboardInterrupt) as error:
+            self._clear_server(trial)
+            if isinstance(error, KeyboardInterrupt):
+                raise
             return error
         return replace(costs, seconds=costs.seconds | {"end": costs.seconds["end"] + time.monotonic() - ended})
+
+    def _clear_server(self, trial: TrialInfo) -> None:
+        """The ranks were killed, so they may have left an adapter on a vLLM server, and weights in its folder."""
+        hp = self.experiment.trial(self.experiment.trials[trial.id - 1].point)
+        if isinstance(hp, SamplingMethod) and hp.on_policy and (server := hp.on_policy.server):
+            clear = functools.partial(_clear, server, hp.cache, trial.key)
+            with contextlib.suppress(DetalignError):  # it must not hide why they were
+                Job(clear, Allocation(ranks=1), environment=self.experiment.secrets).wait()
 
     def _info(self, number: int) -> TrialInfo:
         experiment, trial = self.experiment, self.experiment.trials[number - 1]

@@ -1,5 +1,6 @@
 """Builds the generator of a trial with `on_policy.server`. All ranks must make each call."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -84,6 +85,13 @@ def open_server(
     longest = int(prompts.lengths[:, 0].max()) + sampling.max_new_tokens * bool(hp.on_policy.tool_code)
     generator.open(prompts[0].prompt, longest, sampling, hp.needs_sampling_logps)
     return generator
+
+
+def clear_server(settings: ServerSettings, cache: Path, trial_key: str) -> None:
+    """Removes the adapter and the weights' files of a trial that was killed, and that no later attempt will remove."""
+    source = WeightsSource(_short(trial_key), settings.weights_root(cache), lambda folder: None, lambda: 0)
+    with contextlib.closing(VllmClient(settings)) as client:
+        AdapterSender(client, source).close()
 
 
 def _weights_source(
