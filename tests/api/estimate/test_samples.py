@@ -1,5 +1,6 @@
 """From a sample of the work to all of it, on a clock that the test moves."""
 
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,8 +8,12 @@ import pytest
 import torch
 
 from detalign.config.generation import Sampling
+from detalign.data.examples import in_memory
 from detalign.generation.sampler import plan_batches
-from detalign.training.timing.samples import Gauge
+from detalign.methods.records import Answer, Example
+from detalign.training.reference.provider import FrozenProvider
+from detalign.training.timing import samples
+from detalign.training.timing.samples import Gauge, SampledProvider
 from detalign.training.timing.stopwatch import Stopwatch, spread
 
 
@@ -30,3 +35,22 @@ def test_a_gpu_is_charged_for_the_batches_that_long_tailed_prompts_need(monkeypa
         answer, prompts, sampling
     )
     assert watch.costs["start"][0] == pytest.approx(batches(prompts))
+
+
+def test_what_a_reference_pass_does_once_is_not_multiplied_by_the_size_of_the_data(monkeypatch):
+    now, ids, ticks = [0.0], np.arange(5, dtype=np.int32), itertools.count(step=1e-4)
+    monkeypatch.setattr("time.monotonic", lambda: now[0] + next(ticks))  # the ranks' agreeing on the time takes some
+    sample = in_memory([Example(ids, (Answer.trained(ids),), "a row")] * 20)
+
+    def score(scorer, examples, budget):
+        now[0] += 0.01 * len(examples)
+
+    def fill(provider, model, scorer):
+        now[0] += 3
+        score(scorer, sample, 0)
+
+    monkeypatch.setattr(samples, "score_examples", score)
+    monkeypatch.setattr(FrozenProvider, "_fill_cache", fill)
+    watch, all_tokens = Stopwatch(began=0), 5000 * int(sample.lengths.sum())
+    SampledProvider(None, {}, [sample], 0, None, Gauge(watch, None, 1), all_tokens)._fill_cache(None, lambda: None)
+    assert watch.costs["reference"][0] * all_tokens == pytest.approx(3 + 0.01 * 20 * 5000, rel=0.01)

@@ -140,11 +140,14 @@ class SampledProvider(FrozenProvider):
 
     def _fill_cache(self, model: InferenceModel, scorer: Callable[[], Scorer]) -> FrozenScores:
         watch, tokens = self.gauge.watch, sum(int(split.lengths.sum()) for split in self.splits)
-        with watch.apart("reference"):
-            with watch.scaled(1 / self.all_tokens):
-                score_examples(scorer(), [self.splits[0][0]], self.budget)  # loads the model, and warms up
-            with watch.scaled(1 / (tokens * self.gauge.fewer)):
-                return super()._fill_cache(model, scorer)
+        examples = [split[index] for split in self.splits for index in range(len(split))]
+        with watch.apart() as once:  # it loads the model, warms up, and makes the cache's entries
+            scores = super()._fill_cache(model, scorer)
+        with watch.apart() as scoring:
+            score_examples(scorer(), examples, self.budget)
+        # Of one token. So nothing may be timed straight into it: the stopwatch's own microseconds would become hours.
+        watch.costs["reference"] += once / self.all_tokens + scoring / (tokens * self.gauge.fewer)
+        return scores
 
 
 @dataclass(frozen=True)
