@@ -35,6 +35,7 @@ class Estimate:
             f"Estimate: {show_hours(self.hours)}, and {self.device_hours:,.{decimals}f} device-hours.",
             f"{counted(self.trials, 'trial')} of {counted(self.steps, 'step')}{' in all' * several}, "
             f"{f'{self.concurrent} at a time, each ' * several}on {self.slots} x {self.device}.",
+            f"Where the time goes{', summed over the trials' * several}:",
             *(
                 f"  {name:<36}{show_hours(hours / self.slots):>12}{hours / self.device_hours:>6.0%}"
                 for name, hours in self.parts.items()

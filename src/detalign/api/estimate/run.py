@@ -85,7 +85,8 @@ def estimate(
             f"{least} if training halves that, and up to {most} if all reach the limit."
         )
     if loaded.searcher.rungs:
-        notes.append(f"ASHA stops its usual share of trials. If all tie, it takes {otherwise(trials, stops=False)}.")
+        most = otherwise(trials, stops=False)
+        notes.append(f"It assumes that ASHA stops its usual share of trials. If it stops none, expect {most}.")
     return Estimate(
         hours=(found.seconds + before) / 3600,
         device_hours=sum(busy.values()) * loaded.slots / 3600,
@@ -163,7 +164,7 @@ def _assumptions(experiment: Experiment, hps: list[Method], allocation: Allocati
             "a step. Communication with the others is left out, so expect longer, above all across nodes."
         )
     if concurrent > 1:
-        notes.append("Trials that run at once have devices of their own, and do not slow each other.")
+        notes.append("It assumes that trials do not slow each other. They may, if they share an endpoint or a server.")
     if any(hp.sampled_answers or hp.answers_prompts for hp in hps):
         notes.append("It assumes that answers stay as long as they are now.")
     if any(hp.training_judge for hp in hps):
