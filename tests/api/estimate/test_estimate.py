@@ -25,6 +25,16 @@ from tests.support.vision import save_seeing_model
 
 DEEPSPEED = Path(__file__).parents[3] / "deepspeed_configs"
 BY_WINS = {"name": "single", "metric": "eval_win_rate", "smaller_is_better": False}
+ALL_TIE = """
+import pathlib
+
+def judge(completions):
+    return [0.0] * len(completions)
+
+def loss(answers, settings):
+    pathlib.Path(__file__).with_suffix(".trained").touch()
+    return -answers.logps
+"""
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +122,13 @@ def test_fewer_gpus_than_slots_time_their_share_of_the_real_steps(write, monkeyp
     assert all(told in " ".join(found.notes) for told in ("1 of a trial's 5 GPUs", "of at most 8 tokens"))
     with pytest.raises(detalign.InputError, match="splits each example over 2 GPUs, and this machine has 1"):
         detalign.estimate(write(slots=2, training_args={"parallelism_config": {"tp_size": 2}}))
+
+
+def test_a_batch_in_which_all_answers_tie_is_still_trained_on(write, tmp_path):
+    (code := tmp_path / "mine.py").write_text(ALL_TIE)
+    values = {"judge": f"{code}:judge", "grpo_loss": f"{code}:loss", "on_policy": {"answers": 2, "max_new_tokens": 2}}
+    detalign.estimate(write("grpo", 1, BY_WINS, **values))
+    assert code.with_suffix(".trained").exists()
 
 
 @pytest.mark.parametrize("values", [{"dpo_betta": 1}, {"datasets": ["missing.jsonl"]}, {"judge": "./missing"}])

@@ -50,6 +50,7 @@ def test_what_a_reference_pass_does_once_is_not_multiplied_by_the_size_of_the_da
         score(scorer, sample, 0)
 
     monkeypatch.setattr(samples, "score_examples", score)
+    monkeypatch.setattr(samples, "forget_images", lambda scorer: None)
     monkeypatch.setattr(FrozenProvider, "_fill_cache", fill)
     watch, all_tokens = Stopwatch(began=0), 5000 * int(sample.lengths.sum())
     SampledProvider(None, {}, [sample], 0, None, Gauge(watch, None, 1), all_tokens)._fill_cache(None, lambda: None)

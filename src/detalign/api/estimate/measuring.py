@@ -105,7 +105,7 @@ class Bench:
         hparams = json.loads(json.dumps(experiment.hparams(trial.point)))
         return TrialInfo(number, experiment.name, uuid.uuid4().hex, hparams, goal_of(experiment, trial))
 
-    def _run(self, work: Callable[..., None], *arguments: Any, is_shown: bool = False) -> dict[Any, Any]:
+    def _run(self, work: Callable[..., None], *arguments: Any, is_shown: bool = True) -> dict[Any, Any]:
         experiment, told = self.experiment, dict[Any, Any]()
         with _sigterm_as_interrupt(), tempfile.TemporaryDirectory(prefix=".estimate-", dir=self.parent) as name:
             folder = Path(name).absolute()

@@ -168,7 +168,10 @@ def _assumptions(experiment: Experiment, hps: list[Method], allocation: Allocati
     if any(hp.sampled_answers or hp.answers_prompts for hp in hps):
         notes.append("It assumes that answers stay as long as they are now.")
     if any(hp.training_judge for hp in hps):
-        notes.append("Prompts whose answers all tie cost no training. It assumes that their share stays as it is.")
+        notes.append(
+            "Prompts whose answers all tie cost no training. It assumes that their share stays as it is, but times a "
+            "batch in which all tie as if none did."
+        )
     if any(hp.early_stopping_patience for hp in hps):
         notes.append("Early stopping is left out. It can only shorten the run.")
     if any(hp.streaming for hp in hps):

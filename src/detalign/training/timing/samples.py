@@ -6,14 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from detalign.config.generation import Sampling
 from detalign.config.judge import JudgeSettings
-from detalign.generation.judges.base import Judge, Judgement, Response, Scored, ScoringJudge
+from detalign.generation.judges.base import Judge, Judgement, Response, Scored, ScoringJudge, TrainingProgress
 from detalign.generation.sampler import plan_batches
 from detalign.methods.records import Ids
 from detalign.models.loading.inference import InferenceModel
 from detalign.models.scorer import Scorer
 from detalign.models.scoring import score_examples
+from detalign.models.vision.encoder import FeatureCache, encoder_of
 from detalign.runtime.distributed.placement import Placement
 from detalign.training.reference.provider import FrozenProvider, FrozenScores
 from detalign.training.rollouts import RolloutMaker
@@ -52,6 +55,12 @@ class Gauge:
         else:
             sizes, timed_batches = sorted({math.ceil(rows / sampling.answers) for rows in self.sizes}), 1
         self.watch.charge(len(batches) / timed_batches * self.watch.extrapolated(answer, sizes, size))
+
+
+def forget_images(scorer: Scorer) -> None:
+    """A sample's features all stay in the encoder's cache, and those of a large dataset do not."""
+    if encoder := encoder_of(scorer.transformer):
+        encoder.cache = FeatureCache()
 
 
 class SampledJudge(Judge):
@@ -143,8 +152,10 @@ class SampledProvider(FrozenProvider):
         examples = [split[index] for split in self.splits for index in range(len(split))]
         with watch.apart() as once:  # it loads the model, warms up, and makes the cache's entries
             scores = super()._fill_cache(model, scorer)
+        forget_images(scorer())
         with watch.apart() as scoring:
             score_examples(scorer(), examples, self.budget)
+        once = np.maximum(once - scoring, 0)
         # Of one token. So nothing may be timed straight into it: the stopwatch's own microseconds would become hours.
         watch.costs["reference"] += once / self.all_tokens + scoring / (tokens * self.gauge.fewer)
         return scores
@@ -175,7 +186,12 @@ class SampledMaker(RolloutMaker):
         with self.gauge.watch.scaled(self.gauge.fewer if self.server else 1):
             return super().sample(*arguments, **named)
 
-    def _score(self, *arguments: Any, **named: Any) -> Scored:
+    def _score(self, lists: list[list[Response]], progress: TrainingProgress | None) -> Scored:
         is_shared = not self.judge or all(part.kind == "reward_model" for part in self.judge.parts)
         with self.gauge.watch.scaled(1 if is_shared else self.gauge.fewer):
-            return super()._score(*arguments, **named)
+            scored = super()._score(lists, progress)
+        scores = iter(scored.scores)
+        differ = [len(set(itertools.islice(scores, len(answers))) - {None}) > 1 for answers in lists]
+        if self.judge and not any(differ):  # later steps do train, so this one must show what that costs
+            return replace(scored, scores=list(map(float, range(len(scored.scores)))))
+        return scored

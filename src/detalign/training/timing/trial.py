@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from detalign.common.terminal import notice
 from detalign.data.examples import in_memory, lengths_of
 from detalign.runtime.protocol import Outcome, Runtime
 from detalign.runtime.storage.cache import diverting
@@ -15,7 +16,7 @@ from detalign.training.on_policy import OnPolicySteps, SampledLossEvaluator
 from detalign.training.steps import EpochSteps, StepSource
 from detalign.training.timing.costs import UnitCosts
 from detalign.training.timing.counting import Attempt
-from detalign.training.timing.samples import Gauge, SampledJudge, SampledMaker, SampledSetup
+from detalign.training.timing.samples import Gauge, SampledJudge, SampledMaker, SampledSetup, forget_images
 from detalign.training.timing.stopwatch import Stopwatch
 from detalign.training.trial.assemble import Parts, assemble
 from detalign.training.validation import HeldOutEvaluator, Validation
@@ -40,6 +41,7 @@ def time_work(attempt: Attempt, runtime: Runtime, began: float) -> UnitCosts:
                 maker = replace(maker, judge=SampledJudge(maker.judge, judge, gauge))
             parts = replace(parts, source=replace(source, maker=maker))
         step_seconds, lengths = _time_steps(attempt, setup.inputs.steps, parts, watch, warm_up)
+        notice("Timing a validation and two checkpoints.")
         _time_validation(attempt, parts, gauge)
         with watch.apart("saving"):
             parts.checkpointer.save(state, is_result=False)
@@ -89,6 +91,8 @@ def _time_steps(
         len(timed) < most and np.sum(timed[warm_up:], axis=(0, 1))[0] < _ENOUGH_SECONDS
     ):
         timed.append(np.zeros((2, 2)))
+        notice(f"Timing batch {len(timed)} of at most {most}.")
+        forget_images(parts.updater.runner.scorer)
         for _ in range(updates):
             with watch.apart() as making:
                 step = next(steps)
@@ -114,6 +118,7 @@ def _time_validation(attempt: Attempt, parts: Parts, gauge: Gauge) -> None:
     for evaluator in parts.validator.evaluators:
         if isinstance(evaluator, HeldOutEvaluator):
             replace(evaluator, held_out=in_memory([evaluator.held_out[0]])).evaluate(validation)  # warms up
+            forget_images(evaluator.runner.scorer)
             times = attempt.setup.inputs.held_out.lengths.sum() / evaluator.held_out.lengths.sum()
             with watch.apart("validation"), watch.scaled(times / gauge.fewer):
                 evaluator.evaluate(validation)
