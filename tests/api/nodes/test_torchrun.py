@@ -60,7 +60,7 @@ def outputs_of(agents, failing=False):
 @pytest.mark.slow
 @pytest.mark.long
 def test_two_nodes_save_at_a_signal_and_resume_to_one_process_s_update_in_an_ordinary_run(project, start_nodes):
-    write_experiment("run.yaml", project.hyperparameters(ZERO3), slots=2)
+    write_experiment("run.yaml", project.hyperparameters(ZERO3, wandb={}), slots=2)
     run = RunFolder(project.folder / "run")
     project.hold()
     agents = start_nodes()
@@ -78,6 +78,7 @@ def test_two_nodes_save_at_a_signal_and_resume_to_one_process_s_update_in_an_ord
     ckpt("export", run.path, "--output", "exported")
     expected, _ = train_plainly("dpo", project.model, project.rows, 4)
     assert_same_update(open_plainly(project.folder / "exported"), expected, open_plainly(project.model))
+    assert len(list(run.trial(1).path.glob("wandb/offline-run-*"))) == 2
     assert run.report.exists() and not run.trial(1).scratch.exists()
     assert detalign.run("run.yaml", "run").best.steps == 3
 

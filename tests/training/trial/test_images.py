@@ -51,10 +51,10 @@ def given(tmp_path_factory):
     @functools.cache
     def make(family):
         folder = tmp_path_factory.mktemp("images")
-        for number, size in enumerate([(32, 24), (32, 24), (16, 40)]):
+        for number, size in enumerate([(32, 24), (32, 24), (16, 40), (32, 24), (32, 24)]):
             random_image(number, *size).save(folder / f"{number}.png")
         rows = [row(number, shown) for number, shown in enumerate(SHOWN)]
-        held_out = write_rows(folder / "held_out.jsonl", [row(9, [0, 1])])
+        held_out = write_rows(folder / "held_out.jsonl", [row(9, [3, 4])])
         model, data = save_seeing_model(folder / "base", family), write_rows(folder / "rows.jsonl", rows)
         return SimpleNamespace(model=model, data=data, rows=rows, held_out=held_out, folder=folder)
 
@@ -202,7 +202,7 @@ def test_an_adapter_trains_what_train_vision_names_against_the_starting_model(
     trial = run_here(tmp_path, given, {"learning_rate": 0.5}, **settings)
     start, adapted = open_published(given.model), open_published(given.model, trial.model)
     with torch.no_grad():
-        loss = dpo_loss(adapted, start, given, [row(9, [0, 1])])
+        loss = dpo_loss(adapted, start, given, [row(9, [3, 4])])
     assert logged(trial, "validation")[-1]["eval_loss"] == pytest.approx(float(loss), rel=1e-3)
     before, after = (vision_of(model).state_dict() for model in (start, adapted.merge_and_unload()))
     moved = [name for name in before if not torch.equal(before[name], after[name])]
@@ -314,7 +314,7 @@ def test_a_merged_export_opens_with_the_processor_as_it_was_trained(given, tmp_p
         assert not read_json(folder / "preprocessor_config.json")["do_image_splitting"]
     with torch.no_grad():
         models = open_published(tmp_path / "merged"), open_published(given.model)
-        loss = dpo_loss(*models, given, [row(9, [0, 1])], processor)
+        loss = dpo_loss(*models, given, [row(9, [3, 4])], processor)
     assert logged(trial, "validation")[-1]["eval_loss"] == pytest.approx(float(loss), rel=1e-3)
 
     ckpt("export", trial.model, "--output", tmp_path / "adapter")
@@ -339,7 +339,7 @@ def test_an_adapter_goes_on_with_another_part_of_the_encoder(given, tmp_path, fi
     start, result = (open_published(given.model, trial.model).merge_and_unload() for trial in (earlier, later))
     assert torch.equal(*(weights_of(vision_of(model)) for model in (start, result))) == (not then)
     with torch.no_grad():
-        loss = dpo_loss(result, start, given, [row(9, [0, 1])])
+        loss = dpo_loss(result, start, given, [row(9, [3, 4])])
     assert logged(later, "validation")[-1]["eval_loss"] == pytest.approx(float(loss), rel=1e-3)
 
 

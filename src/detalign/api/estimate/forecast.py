@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from detalign.api.slurm.requeue import seconds_to_save
 from detalign.config.searcher import Searcher
 from detalign.training.timing.costs import Part, UnitCosts, Workload
 
@@ -92,7 +93,8 @@ def _endings(trials: Sequence[CostedTrial], searcher: Searcher, stops: bool) -> 
 
 
 def time_limit(seconds: float) -> str:
-    """For sbatch. A trial saves and requeues with a tenth of its limit left, at least 20 s and at most 10 minutes."""
-    needed = seconds * _ROOM_FOR_ERROR
-    minutes = math.ceil((needed + min(max(needed / 9, 20), 600)) / 60)
+    """For sbatch: the first whole minute at which the trial would not yet stop to save and requeue."""
+    minutes = math.ceil((needed := seconds * _ROOM_FOR_ERROR) / 60)
+    while minutes * 60 - seconds_to_save(minutes * 60) < needed:
+        minutes += 1
     return f"{minutes // 60}:{minutes % 60:02}:00"

@@ -19,7 +19,7 @@ from detalign.common.terminal import notice
 from detalign.experiment.file import Experiment
 from detalign.runtime.protocol import Runtime, TrialInfo
 from detalign.runtime.storage.claim import claim
-from detalign.runtime.storage.run_folder import RunFolder
+from detalign.runtime.storage.run_folder import RunFolder, TrialFolder
 
 TrialFunction = Callable[[str, Runtime], None]
 
@@ -40,8 +40,8 @@ def interrupted(folder: RunFolder, signal: int) -> Interrupted:
     return Interrupted(f"Interrupted. The same command resumes from what {folder.path} holds.", signal)
 
 
-def trial_environment(experiment: Experiment, folder: RunFolder) -> dict[str, str]:
-    return {"WANDB_DIR": os.environ.get("WANDB_DIR") or str(folder.path.absolute())} | experiment.secrets
+def trial_environment(experiment: Experiment, trial: TrialFolder) -> dict[str, str]:
+    return {"WANDB_DIR": os.environ.get("WANDB_DIR") or str(trial.path.absolute())} | experiment.secrets
 
 
 def _run_trial(method: str, runtime: Runtime) -> None:
@@ -128,7 +128,7 @@ class Runner:
             functools.partial(_on_each_rank, self._trial, self._experiment.method, folder.path.absolute(), info),
             allocation,
             answer=functools.partial(self.records.should_stop, number),
-            environment=trial_environment(self._experiment, self._folder),
+            environment=trial_environment(self._experiment, folder),
             log=folder.log if self._to_logs else None,
         )
         self._jobs[number] = job, allocation

@@ -63,8 +63,8 @@ class Attempt:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def join(self, experiment: Experiment, folder: RunFolder, hp: Method) -> None:
-        os.environ.update(trial_environment(experiment, folder))
+    def join(self, experiment: Experiment, hp: Method) -> None:
+        os.environ.update(experiment.secrets)  # some libraries read their variables as they are imported
         from detalign.training.trial.setup import join_group
 
         join_group(hp)
@@ -83,6 +83,7 @@ class Attempt:
         with self.recording_failure(records, number):
             _check_shared(SharedFolder.cache(experiment.trial(experiment.points[number - 1]).cache))
             info = ranks.on_rank_zero(lambda: records.start(number))
+            os.environ.update(trial_environment(experiment, trial))
             ask_searcher = functools.partial(records.should_stop, number)
             self._runtime = LocalRuntime(trial.path.absolute(), info, ask_searcher)
             if self.signal:

@@ -22,7 +22,7 @@ def run_as_rank(experiment: Experiment, folder: RunFolder, extend: bool, longer:
     if not longer:
         _check_one_trial(experiment, len(experiment.points))
     attempt = Attempt()
-    attempt.join(experiment, folder, experiment.first_trial())
+    attempt.join(experiment, experiment.first_trial())
     from detalign.runtime.distributed import ranks
 
     with attempt.handling_signals(), contextlib.ExitStack() as holding:

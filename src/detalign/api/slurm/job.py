@@ -49,7 +49,7 @@ def run_job(submission: Submission, number: int, working_folder: Path, mark_of_c
                     _write_output_to(trial.log)
                     requeuer.start()
                 _check_node(records, hp.cache, working_folder, mark_of_cache)
-                attempt.join(records.experiment, folder, hp)
+                attempt.join(records.experiment, hp)
                 attempt.train(records, number)
         except Exception:
             if requeuer and attempt.signal and trial.is_open():

@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_LOOKS = 300
 _SECONDS_ONCE_STOPPING = 5
 
 
-def _seconds_to_save(limit: float) -> float:
+def seconds_to_save(limit: float) -> float:
     """How long before its time limit a trial stops. It has to end its step, and perhaps a validation, and save."""
     return min(max(limit / 10, 20), 600)
 
@@ -98,7 +98,7 @@ class Requeuer:
             return _SECONDS_ONCE_STOPPING
         if job.seconds_left is None or job.seconds_allowed is None:
             return _SECONDS_BETWEEN_LOOKS
-        margin = _seconds_to_save(job.seconds_allowed)
+        margin = seconds_to_save(job.seconds_allowed)
         if job.seconds_left <= margin:
             notice("The job's time is nearly up, so the trial saves after this step.")
             with self._timeouts.open("a") as file:
