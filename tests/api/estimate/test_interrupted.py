@@ -17,7 +17,9 @@ from tests.support.standin_vllm import standin_vllm
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lora", [{}, None])
-def test_ctrl_c_leaves_no_adapter_on_a_server_and_no_weights_on_disk(tmp_path, lora):
+def test_ctrl_c_leaves_no_adapter_on_a_server_and_no_weights_on_disk(tmp_path, lora, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     model, data = save_tiny_model(tmp_path / "model", tokenizer_name=None), write_rows(tmp_path / "p.jsonl", pairs(40))
 
     def interrupt(route, body):

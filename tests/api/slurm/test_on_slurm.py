@@ -53,10 +53,9 @@ def states(run):
     return [trial["state"] for trial in run.read_summary()["trials"]]
 
 
-def start_again(slurm, *changes):
-    """Slurm lets a requeued job wait a little."""
+def wait_until_requeued(slurm):
+    """Slurm then lets it wait for `cred_expire`. A node may refuse a job that is made to start sooner."""
     wait_until(lambda: slurm.queue() == ["PENDING"])
-    slurm("scontrol", "update", f"JobId={slurm.queue('%i')[0]}", *changes, "StartTime=now")
 
 
 def preempt(slurm):
@@ -100,7 +99,7 @@ def test_a_trial_that_is_requeued_on_two_nodes_ends_with_the_unbroken_one_s_weig
     slurm("scontrol", "requeue", *slurm.queue("%i"))
     time.sleep(1)  # for its signal
     project.release(for_good=True)
-    start_again(slurm)
+    wait_until_requeued(slurm)
     assert "Resuming after step 2." in submit(slurm)
     assert_same_run(RunFolder(project.folder / "run").trial(1), unbroken)
 
@@ -117,13 +116,14 @@ def test_a_time_limit_and_a_preemption_requeue_a_trial_and_cancelling_does_not(s
     slurm("scontrol", "update", f"JobId={slurm.queue('%i')[0]}", "TimeLimit=1")
     wait_until(lambda: "time is nearly up" in trial.log.read_text())
     project.release()
-    start_again(slurm, "TimeLimit=10")
+    wait_until_requeued(slurm)
+    slurm("scontrol", "update", f"JobId={slurm.queue('%i')[0]}", "TimeLimit=10")
     assert trial.checkpoint_steps() == [2]
 
     project.wait_until_held()
     preempt(slurm)
     project.release()
-    start_again(slurm)
+    wait_until_requeued(slurm)
     assert trial.checkpoint_steps() == [4]
 
     project.wait_until_held()
